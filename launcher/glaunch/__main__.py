@@ -1,0 +1,13 @@
+"""`python -m glaunch`."""
+
+import os
+import sys
+
+if __name__ == "__main__":
+    # `-m` puts the current folder first, where a project's `signal.py` or `select.py` would shadow Python's.
+    if sys.path[0] == os.getcwd() != os.path.dirname(os.path.dirname(__file__)):
+        del sys.path[0]
+
+    from glaunch.cli.main import main
+
+    sys.exit(main())

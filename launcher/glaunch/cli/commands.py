@@ -1,0 +1,40 @@
+"""The subcommands, put together for click."""
+
+import click
+
+from glaunch.cli import completion, config, logs, plugins, runs, show, stop
+from glaunch.errors import UsageError, suggestion
+
+_SUBCOMMANDS = (
+    completion.launch_stand_in("launch"),
+    runs.runs,
+    show.show,
+    logs.logs,
+    stop.stop,
+    completion.launch_stand_in("config"),
+    plugins.plugins,
+    completion.completion,
+)
+glaunch = completion.Root("glaunch", _SUBCOMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+
+
+def run_command(words: list[str]) -> int:
+    if words[:1] == ["config"]:
+        # It takes the command line of a launch, which click cannot parse.
+        config.config(words[1:])
+        return 0
+    try:
+        return int(glaunch.main(words, "glaunch", "_GLAUNCH_COMPLETE", standalone_mode=False) or 0)
+    except click.NoSuchOption as error:
+        known = (
+            [name for option in error.ctx.command.get_params(error.ctx) for name in option.opts]
+            if error.ctx
+            else []
+        )
+        advice = suggestion(error.option_name, known, f"See glaunch {words[0]} --help.")
+        raise UsageError(f"unknown flag {error.option_name}. {advice}") from None
+    except click.ClickException as error:
+        problem = " ".join(error.format_message().split()).rstrip(".")
+        raise UsageError(f"{problem[:1].lower()}{problem[1:]}. See glaunch {words[0]} --help.") from None
+    except click.Abort:
+        raise KeyboardInterrupt from None

@@ -1,0 +1,95 @@
+"""Shell completion."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+import click
+from click.shell_completion import CompletionItem, get_completion_class
+
+from glaunch.cli.arguments import FLAGS
+from glaunch.config import files
+from glaunch.config.option import flag_name
+from glaunch.errors import GlaunchError
+from glaunch.registry.source import installed_sources
+from glaunch.runs.run import all_runs
+
+_Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that sets up completion.
+
+    \b
+    bash: eval "$(glaunch completion bash)"   in ~/.bashrc
+    zsh:  eval "$(glaunch completion zsh)"    in ~/.zshrc, after compinit
+    fish: glaunch completion fish | source    in ~/.config/fish/config.fish
+    """
+    script = get_completion_class(shell)
+    assert script is not None
+    print(
+        script(click.get_current_context().find_root().command, {}, "glaunch", "_GLAUNCH_COMPLETE").source()
+    )
+
+
+class Root(click.Group):
+    """Completes a first word that is no subcommand as a launch, as `glaunch` itself takes it."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, ["launch", *args] if args and args[0] not in self.commands else args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        if incomplete.startswith("-"):
+            launch = self.commands["launch"]
+            return launch.shell_complete(click.Context(launch), incomplete)
+        commands = super().shell_complete(ctx, incomplete) if incomplete else []
+        # A shell shows either words or files, so scripts that start like a command are given as words.
+        scripts = [name for name in sorted(os.listdir()) if name.startswith(incomplete)]
+        return (
+            commands + list(map(CompletionItem, scripts))
+            if commands
+            else [CompletionItem(incomplete, "file")]
+        )
+
+
+def launch_stand_in(name: str) -> click.Command:
+    """A command with the flags of a launch. It only ever completes them."""
+    offers: dict[str, Callable[[], list[str]]] = {
+        "on": lambda: [source.name for source in installed_sources() if source.kind == "provider"],
+        "preset": _presets,
+        "nproc_per_node": lambda: ["auto", "cpu", "gpu"],
+    }
+    parameters: list[click.Parameter] = [
+        click.Option(
+            list(filter(None, (flag_name(key), option.short))),
+            is_flag=not option.metavar,
+            multiple=key in ("env", "set", "plugin"),
+            help=option.help,
+            type=click.Path() if option.metavar in ("PATH", "FILE", "DIR", "PLUGIN") else None,
+            shell_complete=_offering(offers[key]) if key in offers else None,
+        )
+        for key, option in FLAGS.items()
+    ]
+    parameters.append(click.Argument(["script"], nargs=-1, type=click.Path()))
+    summary = "Run a job." if name == "launch" else "Show each setting and its source."
+    settings = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+    return click.Command(name, settings, params=parameters, help=summary, add_help_option=False)
+
+
+def _offering(words: Callable[[], list[str]]) -> _Completer:
+    return lambda ctx, param, start: [
+        CompletionItem(w) for w in dict.fromkeys(words()) if w.startswith(start)
+    ]
+
+
+def _presets() -> list[str]:
+    with suppress(GlaunchError):
+        return [name for file in (files.project_file(), files.user_file()) if file for name in file.presets]
+    return []
+
+
+complete_run = _offering(
+    lambda: ["last", *(word for run in all_runs() for word in (run.name, run.id) if word)]
+)

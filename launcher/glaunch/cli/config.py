@@ -1,0 +1,81 @@
+"""`glaunch config`."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from glaunch.cli.arguments import Arguments
+from glaunch.cli.launch import resolved_from
+from glaunch.cli.printing import print_json, print_table
+from glaunch.config.job import OPTIONS, WITHOUT_EFFECT
+from glaunch.config.layer import Given
+from glaunch.config.resolve import Resolved
+from glaunch.masking import masked
+from glaunch.registry.registry import Registry
+
+_HELP = """\
+Usage: glaunch config [--json] [OPTIONS] [RUN.toml | SCRIPT [ARGS]...]
+
+  Show each setting that a launch with these options would have, and its
+  source. The options are those of a launch; see glaunch --help-all."""
+
+
+def config(words: list[str]) -> None:
+    arguments = Arguments(words)
+    if arguments.switches & {"help", "help_all"}:
+        print(_HELP)
+        return
+    resolved = resolved_from(arguments)
+    settings = _job_settings(resolved) | _plugin_settings(resolved)
+    if "json" in arguments.switches:
+        print_json({"format": 1, "files": resolved.paths, "settings": settings})
+        return
+    given_first = sorted(settings.items(), key=lambda item: item[1]["source"] == "default")
+    rows = [(key, _spelt(key, entry["value"]), entry["source"]) for key, entry in given_first]
+    print_table(("SETTING", "VALUE", "FROM"), rows)
+
+
+def _job_settings(resolved: Resolved) -> dict[str, dict[str, Any]]:
+    job, winners = resolved.job, resolved.winners
+    entries = {"preset": _entry("preset", resolved.preset.value, resolved.preset)} if resolved.preset else {}
+    for key in OPTIONS:
+        given = winners.settings.get(key)
+        if key == "env":
+            entries |= {
+                f"env.{name}": _entry(name, text, winners.env[name]) for name, text in job.env.items()
+            }
+        elif key not in WITHOUT_EFFECT:
+            entries[key.replace("_", "-")] = _entry(key, getattr(job, key), given)
+        elif given:
+            entries[key.replace("_", "-")] = _entry(key, given.value, given)
+    return entries
+
+
+def _plugin_settings(resolved: Resolved) -> dict[str, dict[str, Any]]:
+    """Unlike a launch, this checks every table, also those of plugins that the job does not use."""
+    tables = resolved.winners.plugins
+    registry = Registry(resolved.job.plugin, tables)
+    registry.load_general()
+    for source in registry.enabled:
+        if source.name in (*tables, resolved.job.on):
+            registry.require(source)
+            registry.settings(source)
+    return {
+        f"plugins.{plugin}.{key.replace('_', '-')}": _entry(key, value, tables.get(plugin, {}).get(key))
+        for plugin, table in registry.settings_in_use().items()
+        for key, value in table.items()
+    }
+
+
+def _entry(name: str, value: object, given: Given | None) -> dict[str, Any]:
+    return {"value": masked(name, value), "source": given.place if given else "default"}
+
+
+def _spelt(key: str, value: Any) -> str | None:
+    if value in (None, "", []):
+        return None
+    if key == "nnodes":
+        return ":".join(map(str, dict.fromkeys(value)))
+    if key.endswith("-size") and isinstance(value, int) and value % (1 << 20) == 0:
+        return f"{value >> 20}MB"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | Mapping) else str(value)

@@ -1,0 +1,49 @@
+"""`glaunch [launch] ...`."""
+
+import os
+
+from glaunch import __version__
+from glaunch.cli.arguments import Arguments
+from glaunch.config.resolve import Resolved, resolve
+from glaunch.errors import NOT_FOUND, GlaunchError, UsageError, suggestion
+from glaunch.launching import PreparedLaunch
+
+
+def launch(words: list[str]) -> int:
+    arguments = Arguments(words)
+    if arguments.switches & {"help", "help_all"}:
+        from glaunch.cli.help import full_help, short_help
+
+        print(full_help() if "help_all" in arguments.switches else short_help())
+        return 0
+    if "version" in arguments.switches:
+        print(f"glaunch {__version__}")
+        return 0
+    if "json" in arguments.switches and "dry_run" not in arguments.switches:
+        raise UsageError("--json goes with --dry-run. For a run's outcome as JSON: glaunch show last --json")
+    prepared = _prepare(resolved_from(arguments), words)
+    if "dry_run" not in arguments.switches:
+        return prepared.run(["glaunch", *words]).exit_code
+    from glaunch.cli.dry_run import print_dry_run
+
+    print_dry_run(prepared.dry_run(), as_json="json" in arguments.switches)
+    return 0
+
+
+def resolved_from(arguments: Arguments) -> Resolved:
+    return resolve(arguments.layer, arguments.config, arguments.preset, arguments.extra_args)
+
+
+def _prepare(resolved: Resolved, words: list[str]) -> PreparedLaunch:
+    try:
+        return PreparedLaunch(resolved)
+    except GlaunchError as error:
+        from glaunch.cli.main import COMMANDS
+
+        first = words[0] if words else ""
+        advice = suggestion(first, COMMANDS, "Try glaunch --help." if first == "help" else "")
+        if error.exit_code == NOT_FOUND and first.isalpha() and not os.path.exists(first) and advice:
+            raise GlaunchError(
+                f"{first} is no command and no script. {advice}", exit_code=NOT_FOUND
+            ) from None
+        raise

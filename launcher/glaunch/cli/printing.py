@@ -1,0 +1,64 @@
+"""Tables, JSON and times, as the reporting commands print them."""
+
+import json
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+_STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "lost": "red"}
+_UNLIMITED = 100_000
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    print(json.dumps(document, indent=2, default=str))
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]], *, cut: bool = False) -> None:
+    """On a narrow terminal long cells wrap, or with `cut` the last column is cut short. Never in a pipe."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    rows = list(rows)
+    names = header or [""] * len(rows[0])
+    table = Table(box=None, pad_edge=False, show_header=header is not None, header_style="bold")
+    for index, name in enumerate(names):
+        table.add_column(name, no_wrap=cut or index == 0, overflow="fold")
+    for row in rows:
+        table.add_row(
+            *(Text(printable(cell), _style(name, row, cell)) for name, cell in zip(names, row, strict=True))
+        )
+    width = Console().width if sys.stdout.isatty() else _UNLIMITED
+    console = Console(highlight=False, width=_UNLIMITED if cut else width)
+    with console.capture() as capture:
+        for segments in console.render_lines(table, pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            line.truncate(width, overflow="ellipsis")
+            console.print(line)
+    print(capture.get(), end="")
+
+
+def printable(value: object) -> str:
+    """Users' text with control characters spelt out, so that it cannot steer the terminal."""
+    text = "-" if value is None else str(value)
+    encoding = sys.stdout.encoding or "utf-8"
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def elapsed(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    minutes, hours = int(seconds // 60) % 60, int(seconds // 3600)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{int(seconds) % 60:02}s"
+
+
+def _style(column: str, row: Sequence[object], cell: object) -> str:
+    is_status = column == "STATUS" or (row[0] == "Status" and cell is not row[0])
+    return _STATUS_STYLES.get(str(cell).partition(" ")[0].rstrip(","), "yellow") if is_status else ""

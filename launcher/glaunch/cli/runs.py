@@ -1,0 +1,54 @@
+"""`glaunch runs`."""
+
+import shlex
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from glaunch import messages
+from glaunch.cli.printing import elapsed, moment, print_json, print_table
+from glaunch.cli.run_access import json_option, summary
+from glaunch.runs.run import all_runs
+
+_SCREENFUL = 20
+
+
+@click.command()
+@click.option("-a", "--all", "show_all", is_flag=True, help=f"On a terminal, show more than {_SCREENFUL}.")
+@json_option
+def runs(show_all: bool, as_json: bool) -> None:
+    """List the runs, the newest first."""
+    found = [summary(run) for run in all_runs(complain=True)]
+    if as_json:
+        print_json({"format": 1, "runs": found})
+        return
+    if not found:
+        messages.note("no runs yet. Start one with: glaunch train.py")
+        return
+    limit = len(found) if show_all or not sys.stdout.isatty() else _SCREENFUL
+    shown = [run for index, run in enumerate(found) if index < limit or run["status"] == "running"]
+    print_table(("RUN", "NAME", "STATUS", "STARTED", "TOOK", "COMMAND"), map(_row, shown), cut=True)
+    if len(shown) < len(found):
+        messages.note(f"{len(found) - len(shown)} older runs are not shown; add --all.")
+
+
+def duration(run: Mapping[str, Any]) -> str | None:
+    end = time.time() if run["status"] == "running" else run["ended"]
+    return elapsed(end - run["started"]) if end else None
+
+
+def _row(run: Mapping[str, Any]) -> tuple[object, ...]:
+    status = (
+        f"failed ({run['exit_code']})" if run["status"] == "failed" and run["exit_code"] else run["status"]
+    )
+    return (
+        run["id"],
+        run["name"],
+        status,
+        moment(run["started"])[5:16],
+        duration(run),
+        shlex.join(run["command"][1:]),
+    )

@@ -1,0 +1,82 @@
+"""`glaunch show`."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from glaunch.cli.printing import elapsed, moment, print_json, print_table
+from glaunch.cli.run_access import RUN_HELP, json_option, run_argument, summary
+from glaunch.cli.runs import duration
+from glaunch.runs.outcome import ending
+from glaunch.runs.run import find_run, stored, stored_plan
+
+
+@click.command(epilog=RUN_HELP)
+@run_argument
+@json_option
+def show(reference: str, as_json: bool) -> None:
+    """Show a run's command, attempts and outcome."""
+    run = find_run(reference)
+    record = stored(run)
+    document = {
+        "format": 1,
+        **summary(run),
+        "failure": run.outcome and run.outcome.failure and asdict(run.outcome.failure),
+        **{
+            key: record[key]
+            for key in ("error", "attempts", "settings", "plugin_settings", "facts", "log_folder")
+        },
+        "folder": run.folder,
+        "plan": stored_plan(run),
+    }
+    if as_json:
+        print_json(document)
+        return
+    print_table(None, [row for row in _facts(document) if row[1] is not None])
+    if document["attempts"]:
+        print()
+        print_table(("ATTEMPT", "STARTED", "TOOK", "FIRST FAILURE"), map(_attempt_row, document["attempts"]))
+        print()
+        workers = document["attempts"][-1]["workers"]
+        print_table(("RANK", "PID", "ENDED"), [(w["rank"], w["pid"], _how_ended(w)) for w in workers])
+
+
+def _facts(run: Mapping[str, Any]) -> list[tuple[str, object]]:
+    status = run["status"] + ("" if run["exit_code"] is None else f", exit code {run['exit_code']}")
+    if run["status"] == "lost":
+        status += " (glaunch was killed, or its machine went down)"
+    return [
+        ("Run", run["id"]),
+        ("Name", run["name"]),
+        ("Status", status),
+        ("Cause", run["error"] or _failure(run["failure"])),
+        ("Command", shlex.join(run["command"])),
+        ("In", run["cwd"]),
+        ("Where", f"{run['provider']}, from {run['host']} (pid {run['pid']})"),
+        ("World size", run["plan"] and run["plan"]["world_size"]),
+        ("Started", moment(run["started"])),
+        ("Took", duration(run)),
+        *run["facts"].items(),
+        ("Log folder", run["log_folder"]),
+        ("Record", run["folder"]),
+    ]
+
+
+def _attempt_row(attempt: Mapping[str, Any]) -> tuple[object, ...]:
+    took = attempt["ended"] and elapsed(attempt["ended"] - attempt["started"])
+    return attempt["number"], moment(attempt["started"]), took, _failure(attempt["failure"])
+
+
+def _failure(failure: Mapping[str, Any] | None) -> str | None:
+    if failure is None:
+        return None
+    return f"rank {failure['rank']} {_how_ended(failure)}" + (
+        f": {failure['error']}" if failure["error"] else ""
+    )
+
+
+def _how_ended(worker: Mapping[str, Any]) -> str | None:
+    return None if worker["exit_code"] is None else ending(worker["exit_code"], worker["signal"])

@@ -1,0 +1,146 @@
+"""`Job`, and with it every setting. Flags, variables, config keys, help and docs all derive from here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+
+from glaunch.config import values, worker_values
+from glaunch.config.option import TORCHRUN, Option, setting
+from glaunch.config.values import between, optional, switch, text, word
+
+PROGRAM = "Program"
+WORKERS = "Workers"
+NODES = "Nodes"
+STOPPING = "Restarting and stopping"
+OUTPUT = "Output"
+RECORDS = "Run records"
+SETTINGS = "Settings and plugins"
+NO_EFFECT = "Accepted for torchrun's sake, without effect"
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What the user asked for, validated. Each field is the flag of the same name."""
+
+    script: str = setting(
+        "", text, "SCRIPT", "The script, module or program to run.", PROGRAM, has_flag=False)
+    args: tuple[str, ...] = setting(
+        (), values.arguments, "ARGS", "Its arguments. ${local_rank} in them is filled in.", PROGRAM,
+        has_flag=False)
+    module: bool = setting(
+        False, switch, "", "SCRIPT is a module, as in python -m.", PROGRAM, since=TORCHRUN, short="-m")
+    no_python: bool = setting(
+        False, switch, "", "SCRIPT is a program: execute it directly.", PROGRAM, since=TORCHRUN)
+    run_path: bool = setting(
+        False, switch, "", "Run SCRIPT through runpy.run_path.", PROGRAM, since=TORCHRUN)
+    python: str | None = setting(
+        None, optional(word), "PATH", "The workers' interpreter, if not glaunch's own.", PROGRAM,
+        variables=("PYTHON_EXEC",))
+    env: Mapping[str, str] = setting(
+        {}, text, "NAME=VALUE", "Set a variable for the workers; repeatable.", PROGRAM)
+
+    nproc_per_node: int | str = setting(
+        1, worker_values.worker_count, "N", "Workers per node: a number, gpu, cpu or auto.", WORKERS,
+        since=TORCHRUN)
+    role: str = setting(
+        "default", text, "NAME", "The workers' ROLE_NAME.", WORKERS, since=TORCHRUN)
+    virtual_local_rank: bool = setting(
+        False, switch, "", "Show each worker one GPU, and LOCAL_RANK=0.", WORKERS, since=TORCHRUN)
+    stdin_rank: int = setting(
+        0, worker_values.local_rank, "N", "The local rank that gets standard input.", WORKERS)
+
+    on: str = setting(
+        "local", word, "PROVIDER", "Where to run.", NODES)
+    nnodes: tuple[int, int] = setting(
+        (1, 1), worker_values.node_range, "N", "The number of nodes.", NODES, since=TORCHRUN)
+    node_rank: int = setting(
+        0, between(0, worker_values.MAX_NODES - 1), "N", "This node's index, from 0.", NODES, since=TORCHRUN)
+    master_addr: str | None = setting(
+        None, optional(word), "HOST", "Node 0's address; 127.0.0.1 if not given.", NODES, since=TORCHRUN)
+    master_port: int | None = setting(
+        None, optional(between(0, 65535)), "PORT",
+        "Rank 0's port. If not given: a free one on one node, 29500 on several.", NODES, since=TORCHRUN)
+    standalone: bool = setting(
+        False, switch, "", "Run on this node alone, on a free port.", NODES, since=TORCHRUN)
+    rdzv_backend: str = setting(
+        "static", word, "NAME", "How nodes meet. Several nodes need static.", NODES, since=TORCHRUN)
+    rdzv_endpoint: str | None = setting(
+        None, optional(word), "HOST:PORT", "Under static, the master's address and port.", NODES,
+        since=TORCHRUN)
+    rdzv_id: str | None = setting(
+        None, optional(text), "ID", "The workers' TORCHELASTIC_RUN_ID.", NODES, since=TORCHRUN)
+    local_addr: str | None = setting(
+        None, optional(word), "HOST", "MASTER_ADDR where glaunch chooses the port; localhost if not given.",
+        NODES, since=TORCHRUN)
+
+    max_restarts: int = setting(
+        0, between(0, 2**63 - 1), "N", "Restart all workers up to N times on failure.", STOPPING,
+        since=TORCHRUN)
+    time_limit: float | None = setting(
+        None, optional(values.positive_duration), "TIME", "End the job after 90, 30m, 2h, ... (exit 124).",
+        STOPPING)
+    shutdown_timeout: float = setting(
+        30.0, values.duration, "TIME", "How long stopping workers have before SIGKILL.", STOPPING,
+        since=TORCHRUN, variables=("TORCH_ELASTIC_SHUTDOWN_TIMEOUT",))
+    signals_to_handle: tuple[str, ...] = setting(
+        ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"), values.signal_names, "NAMES",
+        "Signals that are passed to the workers and end the job.", STOPPING, since=TORCHRUN)
+
+    log_dir: str | None = setting(
+        None, optional(text), "DIR", "Where --redirects and --tee write. /dev/null keeps no logs at all.",
+        OUTPUT, since=TORCHRUN, is_path=True)
+    redirects: int | Mapping[int, int] = setting(
+        0, worker_values.stream_choice, "STREAMS",
+        "To files only: 1 stdout, 2 stderr, 3 both, or by local rank as in 0:1,1:3.", OUTPUT,
+        since=TORCHRUN, short="-r")
+    tee: int | Mapping[int, int] = setting(
+        0, worker_values.stream_choice, "STREAMS", "To files and, with a rank prefix, to the console.",
+        OUTPUT, since=TORCHRUN, short="-t")
+    local_ranks_filter: tuple[int, ...] = setting(
+        (), worker_values.local_ranks, "RANKS", "Show only these local ranks, as in 0,1.", OUTPUT,
+        since=TORCHRUN)
+    duplicate_stdout_filters: tuple[str, ...] = setting(
+        (), values.filters, "TEXTS", "Copy teed lines that hold one of these to filtered_stdout.log.",
+        OUTPUT, since=TORCHRUN)
+    duplicate_stderr_filters: tuple[str, ...] = setting(
+        (), values.filters, "TEXTS", "Copy teed lines that hold one of these to filtered_stderr.log.",
+        OUTPUT, since=TORCHRUN)
+    verbose: bool = setting(
+        False, switch, "", "Log each step that glaunch takes.", OUTPUT, short="-v")
+
+    name: str | None = setting(
+        None, optional(word), "NAME", "A name to find the run by.", RECORDS)
+    log_size: int = setting(
+        512 << 20, values.size, "SIZE", "The most output that this run's record keeps.", RECORDS)
+    keep_runs: int = setting(
+        100, between(0, 1_000_000), "N", "How many ended runs keep their records.", RECORDS)
+    keep_size: int = setting(
+        2 << 30, values.size, "SIZE", "The most disk that the records of ended runs use.", RECORDS)
+
+    plugin: tuple[str, ...] = setting(
+        (), values.one_or_many, "PLUGIN", "Load a module or file; no:NAME turns a plugin off. Repeatable.",
+        SETTINGS, short="-p")
+
+
+# torchrun's flags that mean nothing here. Their help is the reason, which the user is told.
+WITHOUT_EFFECT = {
+    "monitor_interval": Option(
+        values.number, "SECONDS", "glaunch is woken when a worker ends and does not poll.", NO_EFFECT,
+        TORCHRUN),
+    "start_method": Option(
+        values.choice("spawn", "fork", "forkserver"), "METHOD", "Every worker is a new interpreter.",
+        NO_EFFECT, TORCHRUN),
+    "event_log_handler": Option(
+        text, "NAME", "Events are kept in the run record; see glaunch show.", NO_EFFECT, TORCHRUN),
+    "logs_specs": Option(
+        text, "NAME", "Logs always have torchrun's default layout.", NO_EFFECT, TORCHRUN),
+    "rdzv_conf": Option(
+        text, "K=V,...", "Workers meet at rank 0, under the timeout of init_process_group.", NO_EFFECT,
+        TORCHRUN),
+    "numa_binding": Option(
+        values.choice("node", "socket", "exclusive", "core-complex"), "MODE", "Workers are not bound.",
+        NO_EFFECT, TORCHRUN),
+}
+# fmt: on
+
+OPTIONS: dict[str, Option] = {field.name: field.metadata["option"] for field in fields(Job)} | WITHOUT_EFFECT

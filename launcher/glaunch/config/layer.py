@@ -1,0 +1,108 @@
+"""The settings that one source gives, each with the place that it came from."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
+
+from glaunch.config import values
+from glaunch.config.job import OPTIONS
+from glaunch.config.option import TORCHRUN
+from glaunch.errors import UsageError, suggestion
+from glaunch.masking import masked
+
+T = TypeVar("T")
+
+
+class Given(NamedTuple):
+    """A value as its source gave it."""
+
+    value: object
+    name: str
+    """Its name as the user wrote it."""
+    source: str
+    folder: str = ""
+    """What a relative path in it counts from."""
+    find_line: Callable[[], int | None] | None = None
+
+    @property
+    def place(self) -> str:
+        line = self.find_line() if self.find_line else None
+        return f"{self.source}, line {line}" if line else self.source
+
+    def read(self, reader: values.Reader[T]) -> T:
+        try:
+            return reader(self.value)
+        except ValueError as error:
+            shown = masked(self.name, self.value)
+            shown = repr(shown) if isinstance(shown, str) else str(shown)
+            shown = shown if len(shown) <= 60 else shown[:57] + "..."
+            raise self.error(f"{self.name} cannot be {shown}: {error}") from None
+
+    def path(self, path: str) -> str:
+        return os.path.join(self.folder, os.path.expanduser(path))
+
+    def error(self, problem: str) -> UsageError:
+        where = f"{self.place}: " if self.find_line else ""
+        return UsageError(where + problem + ("" if problem.endswith((".", "?")) else "."))
+
+
+class Layer:
+    """One source's settings. Variables and plugin settings are kept by name, so that sources can merge."""
+
+    def __init__(self) -> None:
+        self.settings: dict[str, Given] = {}
+        self.env: dict[str, Given] = {}
+        self.plugins: dict[str, dict[str, Given]] = {}
+
+    def add(self, given: Given) -> str:
+        """File a setting under its name, spelt with `-` or `_`, and return its key."""
+        key = given.name.lstrip("-").replace("-", "_")
+        if key not in OPTIONS:
+            known = [name.replace("_", "-") for name in OPTIONS] + ["plugins", "presets", "preset"]
+            advice = suggestion(given.name, known, "A key is the name of a flag; see glaunch --help-all.")
+            raise given.error(f"unknown key {given.name!r}. {advice}")
+        if key == "env":
+            self._add_variables(given)
+        else:
+            self.settings[key] = given
+        return key
+
+    def add_variable(self, given: Given) -> None:
+        if not given.name or "=" in given.name or "\0" in given.name:
+            raise given.error(f"{given.name!r} cannot be the name of a variable. Write NAME=VALUE")
+        self.env[given.name] = given
+
+    def add_plugin_setting(self, plugin: str, key: str, given: Given) -> None:
+        self.plugins.setdefault(plugin, {})[key.replace("-", "_")] = given
+
+    def _add_variables(self, given: Given) -> None:
+        if isinstance(given.value, Mapping):
+            for name, value in given.value.items():
+                self.add_variable(given._replace(name=str(name), value=value))
+            return
+        for entry in given.value if isinstance(given.value, list | tuple) else [given.value]:
+            name, has_value, value = given._replace(value=entry).read(values.text).partition("=")
+            # A name alone passes this shell's value on, which keeps a secret off the command line.
+            if not has_value and name not in os.environ:
+                raise given.error(
+                    f"{given.name} {name}: that variable is not set. Export it, or give {name}=VALUE"
+                )
+            self.add_variable(given._replace(name=name, value=value if has_value else os.environ[name]))
+
+
+def environment_layer(environ: Mapping[str, str]) -> Layer:
+    """`GLAUNCH_*`, then torchrun's `PET_*`. An empty variable counts as unset."""
+    layer = Layer()
+    for key, option in OPTIONS.items():
+        if not option.has_flag:
+            continue
+        names = [f"GLAUNCH_{key.upper()}", *([f"PET_{key.upper()}"] if option.since == TORCHRUN else [])]
+        if name := next((name for name in (*names, *option.variables) if environ.get(name)), None):
+            given = Given(environ[name], name, f"${name}")
+            if key == "env":
+                layer.add(given._replace(name=key, value=given.read(values.arguments)))
+            elif key == "plugin":
+                layer.settings[key] = given._replace(value=values.items(given.value))
+            else:
+                layer.settings[key] = given
+    return layer

@@ -1,0 +1,36 @@
+"""What glaunch knows about one setting: its names, how to read it and how to describe it."""
+
+from dataclasses import field
+from typing import Any, NamedTuple
+
+from glaunch.config import values
+
+TORCHRUN = 0
+FIRST_RELEASE = 1
+
+
+class Option(NamedTuple):
+    read: values.Reader[Any]
+    metavar: str
+    """Empty for a switch."""
+    help: str
+    group: str
+    since: int = FIRST_RELEASE
+    """The release that brought the flag. An abbreviation keeps the meaning that it had first."""
+    short: str = ""
+    variables: tuple[str, ...] = ()
+    """Variables that set it besides `GLAUNCH_*` and `PET_*`."""
+    is_path: bool = False
+    has_flag: bool = True
+
+
+def setting(default: Any, read: values.Reader[Any], metavar: str, help: str, group: str, **more: Any) -> Any:
+    """A field of `Job` that flags, variables and files can set."""
+    metadata = {"option": Option(read, metavar, help, group, **more)}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def flag_name(key: str) -> str:
+    return "--" + key.replace("_", "-")

@@ -1,0 +1,112 @@
+"""Precedence: from all the sources to one `Job`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from glaunch.config import files, values
+from glaunch.config.job import OPTIONS, WITHOUT_EFFECT, Job
+from glaunch.config.layer import Given, Layer, environment_layer
+from glaunch.errors import suggestion
+
+# These describe one particular script, so they do not carry over to another.
+_ABOUT_THE_SCRIPT = ("args", "module", "no_python", "run_path")
+
+
+class Resolved(NamedTuple):
+    job: Job
+    winners: Layer
+    """For each setting that was given, the strongest source's value."""
+    paths: tuple[str, ...]
+    """The config files that were read."""
+    preset: Given | None
+
+
+def resolve(
+    flags: Layer, config: str | None = None, preset: str | None = None, extra_args: Sequence[str] = ()
+) -> Resolved:
+    config = config or os.environ.get("GLAUNCH_CONFIG")
+    project = files.named_file(config) if config else files.project_file()
+    found = [file for file in (project, files.user_file()) if file]
+    chosen = _chosen_preset(preset, found)
+    layers = [flags, environment_layer(os.environ), *_presets(chosen, found), *(file.layer for file in found)]
+    _forget_other_scripts(layers)
+
+    winners = Layer()
+    for layer in reversed(layers):
+        winners.settings.update(layer.settings)
+        winners.env.update(layer.env)
+        for plugin, table in layer.plugins.items():
+            winners.plugins.setdefault(plugin, {}).update(table)
+
+    read = {key: given.read(OPTIONS[key].read) for key, given in winners.settings.items()}
+    fields = {key: value for key, value in read.items() if key not in WITHOUT_EFFECT}
+    _anchor_paths(fields, winners)
+    fields["args"] = (*fields.get("args", ()), *extra_args)
+    fields["env"] = {name: given.read(values.text) for name, given in winners.env.items()}
+    fields["plugin"] = _plugin_list(layers)
+    return Resolved(Job(**fields), winners, tuple(file.path for file in found), chosen)
+
+
+def is_plugin_file(name: str) -> bool:
+    return name.endswith(".py") or os.sep in name
+
+
+def _chosen_preset(flag: str | None, found: list[files.ConfigFile]) -> Given | None:
+    if flag:
+        return Given(flag, "--preset", "--preset")
+    if variable := os.environ.get("GLAUNCH_PRESET"):
+        return Given(variable, "GLAUNCH_PRESET", "$GLAUNCH_PRESET")
+    return next((file.default_preset for file in found if file.default_preset), None)
+
+
+def _presets(chosen: Given | None, found: list[files.ConfigFile]) -> list[Layer]:
+    if chosen is None:
+        return []
+    name = chosen.read(values.word)
+    if layers := [file.presets[name] for file in found if name in file.presets]:
+        return layers
+    known = [preset for file in found for preset in file.presets]
+    where = " or ".join(file.path for file in found) or "glaunch.toml"
+    advice = suggestion(name, known) if known else f"Add a [presets.{name}] table."
+    raise chosen.error(f"unknown preset {name!r}: it is not in {where}. {advice}")
+
+
+def _forget_other_scripts(layers: list[Layer]) -> None:
+    if (named := layers[0].settings.get("script")) is None:
+        return
+    wanted = named.read(values.text)
+    theirs = next((layer.settings["script"] for layer in layers[1:] if "script" in layer.settings), None)
+    if theirs is None or wanted == (script := theirs.read(values.text)):
+        return
+    if os.path.abspath(wanted) != os.path.abspath(theirs.path(script)):
+        for layer in layers[2:]:
+            for key in _ABOUT_THE_SCRIPT:
+                layer.settings.pop(key, None)
+
+
+def _anchor_paths(fields: dict[str, Any], winners: Layer) -> None:
+    """Make each relative path count from the file that gave it. A bare command name is left to PATH."""
+    for key, value in fields.items():
+        given = winners.settings[key]
+        if not value:
+            continue
+        if key == "script" and fields.get("no_python") and os.sep not in value:
+            beside = os.path.join(given.folder or os.curdir, value)
+            fields[key] = beside if given.find_line and os.path.isfile(beside) else value
+        elif (
+            OPTIONS[key].is_path
+            or (key == "script" and (fields.get("run_path") or not fields.get("module")))
+            or (key == "python" and os.sep in value)
+        ):
+            fields[key] = given.path(value)
+
+
+def _plugin_list(layers: list[Layer]) -> tuple[str, ...]:
+    """Every source adds to this list, so `-p` does not drop the plugins that a project needs."""
+    names = []
+    for layer in reversed(layers):
+        if given := layer.settings.get("plugin"):
+            for name in given.read(values.one_or_many):
+                names.append(os.path.abspath(given.path(name)) if is_plugin_file(name) else name)
+    return tuple(dict.fromkeys(names))

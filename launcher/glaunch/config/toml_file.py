@@ -1,0 +1,101 @@
+"""Reading a TOML file as people's editors really save it."""
+
+import codecs
+import re
+import sys
+from typing import Any
+
+from glaunch.config.values import WrittenFloat
+from glaunch.errors import UsageError, reason
+
+SIZE_LIMIT = 1 << 20
+
+# UTF-32 comes first because its little-endian mark starts with that of UTF-16.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_UNDECODED = "[\udc80-\udcff]"
+
+
+def read_text(path: str) -> str:
+    """The file's text with plain newlines. Bytes that are not UTF-8 become lone surrogates."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(SIZE_LIMIT + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read the config file {path}: {reason(error)}. Check the path.") from None
+    if len(data) > SIZE_LIMIT:
+        raise UsageError(f"{path} is larger than the 1 MB that a config file may have. Is it the right file?")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    if encoding is None and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding) if encoding else data.decode("utf-8", "surrogateescape")
+    except UnicodeError:
+        raise UsageError(f"{path} is not a text file, or is cut short. Save it as UTF-8.") from None
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse(text: str, path: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        document = tomllib.loads(text, parse_float=WrittenFloat)
+    except RecursionError:
+        raise UsageError(f"{path}: lists or tables are nested too deeply.") from None
+    except ValueError as error:
+        raise UsageError(_explain(str(error), text, path)) from None
+    # Another encoding is harmless in a comment. In a value it would be a silent misreading.
+    if not text.isascii() and re.search(r"\\udc[89a-f]", repr(document)):
+        lines = enumerate(text.split("\n"), 1)
+        line = next((n for n, content in lines if re.search(_UNDECODED, content.partition("#")[0])), 1)
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+    return document
+
+
+def line_of(text: str, table: tuple[str, ...], key: str) -> int | None:
+    """The line that sets `key` in `table`, where that can be told without a full parse."""
+    current: tuple[str, ...] = ()
+    wanted = (*table, key)
+    for number, line in enumerate(text.split("\n"), 1):
+        line = line.strip()
+        if line.startswith("["):
+            path = current = _dotted(line[1:].partition("]")[0])
+        elif "=" in line and not line.startswith("#"):
+            path = current + _dotted(line.partition("=")[0])
+        else:
+            continue
+        if path[: len(wanted)] == wanted:
+            return number
+    return None
+
+
+def _dotted(name: str) -> tuple[str, ...]:
+    return tuple(part.strip(" \t\"'") for part in name.split("."))
+
+
+def _explain(problem: str, text: str, path: str) -> str:
+    # The line itself is never quoted: it may hold a secret.
+    lines = text.rstrip("\n").split("\n")
+    place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", problem)
+    number = min(int(place[1]), len(lines)) if place and place[1] else len(lines)
+    line = lines[number - 1]
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        advice = "Replace the curly quotes with straight ones."
+    elif re.search("[\u00a0\u200b\u3000\uff01-\uff5e]", line):
+        advice = "Retype the line: it holds a special space or full-width punctuation."
+    elif "\\" in line:
+        advice = "Put text that holds backslashes in 'single quotes'."
+    elif "overwrite" in problem or "twice" in problem:
+        advice = "Give each key and table once."
+    else:
+        advice = 'A line is key = value, with text in quotes: script = "train.py".'
+    return (
+        f"{path}, line {number}: not valid TOML: {problem.removesuffix(place[0] if place else '')}. {advice}"
+    )

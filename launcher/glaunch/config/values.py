@@ -1,0 +1,172 @@
+"""Readers for the values of settings.
+
+Each takes what a flag, a variable, a TOML file or Python code gave, and returns the clean value or raises
+`ValueError` with what was expected.
+"""
+
+import os
+import re
+import signal
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from glaunch.errors import suggestion
+
+T = TypeVar("T")
+Reader = Callable[[object], T]
+
+_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_LONGEST_DURATION = 3650 * 86400
+
+
+class WrittenFloat(float):
+    """A float from a file that remembers its spelling, so that `3e-4` reaches a script as `3e-4`."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __str__(self) -> str:
+        return self._spelling
+
+
+def text(value: object) -> str:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if value is None or isinstance(value, Mapping | list | tuple | set):
+        raise ValueError("expected a single value")
+    result = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+    if "\0" in result:
+        raise ValueError("expected text without NUL characters")
+    return result
+
+
+def word(value: object) -> str:
+    if result := text(value).strip():
+        return result
+    raise ValueError("expected a value that is not empty")
+
+
+def optional(read: Reader[T]) -> Reader[T | None]:
+    """Like `read`, with the empty string meaning "not set"."""
+    return lambda value: None if value == "" else read(value)
+
+
+def switch(value: object) -> bool:
+    spelling = text(value).strip().lower()
+    if spelling.isdecimal():
+        return int(spelling) != 0
+    if spelling not in _SWITCH_WORDS:
+        raise ValueError("expected true or false")
+    return _SWITCH_WORDS[spelling]
+
+
+def number(value: object) -> float:
+    try:
+        return float(text(value))
+    except ValueError:
+        raise ValueError("expected a number") from None
+
+
+def integer(value: object) -> int:
+    try:
+        return int(text(value))
+    except ValueError:
+        try:
+            if (result := number(value)).is_integer():
+                return int(result)
+        except ValueError:
+            pass
+    raise ValueError("expected a whole number")
+
+
+def between(lowest: int, highest: int) -> Reader[int]:
+    def read(value: object) -> int:
+        try:
+            if lowest <= (result := integer(value)) <= highest:
+                return result
+        except ValueError:
+            pass
+        raise ValueError(f"expected a whole number from {lowest} to {highest}")
+
+    return read
+
+
+def choice(*names: str) -> Reader[str]:
+    def read(value: object) -> str:
+        if (name := text(value).strip().lower()) not in names:
+            raise ValueError(f"expected one of {', '.join(names)}. {suggestion(name, names, '')}".strip())
+        return name
+
+    return read
+
+
+def items(value: object) -> list[object]:
+    """A list, or text with commas between the items."""
+    if isinstance(value, list | tuple | set):
+        return list(value)
+    return [item.strip() for item in text(value).split(",") if item.strip()]
+
+
+def one_or_many(value: object) -> tuple[str, ...]:
+    return tuple(map(word, value if isinstance(value, list | tuple) else [value]))
+
+
+def duration(value: object) -> float:
+    """Seconds, from `90`, `30m`, `1h30m`, `01:30:00` or Slurm's `2-00:00:00`."""
+    spelling = text(value).lower().replace(" ", "")
+    part = r"(\d+(?:\.\d*)?)(ms|sec|min|[smhd])"
+    try:
+        seconds = float(spelling)
+    except ValueError:
+        if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", spelling):
+            units = (86400, 3600, 60, 1)
+            seconds = sum(float(count or 0) * unit for count, unit in zip(clock.groups(), units, strict=True))
+        elif re.fullmatch(f"(?:{part})+", spelling):
+            seconds = sum(float(count) * _SECONDS[unit] for count, unit in re.findall(part, spelling))
+        else:
+            raise ValueError("expected seconds, or a time such as 30m, 1h30m or 01:30:00") from None
+    if not 0 <= seconds <= _LONGEST_DURATION:
+        raise ValueError("expected a time from 0 to 3650d")
+    return seconds
+
+
+def positive_duration(value: object) -> float:
+    if (seconds := duration(value)) == 0:
+        raise ValueError("expected a time above 0; leave the setting out to have no limit")
+    return seconds
+
+
+def size(value: object) -> int:
+    """Bytes, from `4096`, `64K`, `500MB` or `2GiB`. The units are powers of 1024."""
+    parts = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", text(value).strip().lower())
+    if not parts:
+        raise ValueError("expected a size such as 500MB or 2GB")
+    return int(float(parts[1]) * 1024 ** " kmgt".index(parts[2] or " "))
+
+
+def arguments(value: object) -> tuple[str, ...]:
+    """A list of words, or one string that is split as a shell would split it."""
+    if isinstance(value, list | tuple):
+        try:
+            return tuple(map(text, value))
+        except ValueError as error:
+            raise ValueError(f"{error} for each argument") from None
+    from shlex import split
+
+    return tuple(split(text(value)))
+
+
+def filters(value: object) -> tuple[str, ...]:
+    """torchrun's list of substrings, in which `,,` stands for a comma."""
+    if isinstance(value, list | tuple):
+        return tuple(map(text, value))
+    return tuple(part.replace("\0", ",") for part in text(value).replace(",,", "\0").split(",") if part)
+
+
+def signal_names(value: object) -> tuple[str, ...]:
+    names = tuple("SIG" + text(item).upper().removeprefix("SIG") for item in items(value))
+    for name in names:
+        if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP", "SIGCHLD"):
+            raise ValueError(f"expected signals such as SIGTERM,SIGUSR1; {name} cannot be handled")
+    return names

@@ -1,0 +1,81 @@
+"""Every hook that a plugin can implement.
+
+A hook is a function of the plugin's module. It names only the arguments that it wants. `settings` is
+always that plugin's own: an instance of the class that its `glaunch_settings` gives, or `None`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+
+    from glaunch.config.job import Job
+    from glaunch.plan.model import Worker
+    from glaunch.provider import Provider
+
+hookspec = pluggy.HookspecMarker("glaunch")
+hookimpl = pluggy.HookimplMarker("glaunch")
+
+
+@hookspec
+def glaunch_settings() -> type | None:
+    """Give the dataclass that `[plugins.NAME]` and `--set NAME.KEY=VALUE` are checked against.
+
+    ```python
+    from dataclasses import dataclass
+
+    import glaunch
+
+    @dataclass(frozen=True)
+    class Settings:
+        seed: int = 0
+
+    @glaunch.hookimpl
+    def glaunch_settings():
+        return Settings
+    ```
+    """
+
+
+@hookspec
+def glaunch_provider(settings: Any) -> Provider | Iterable[Provider] | None:
+    """Give one or more places to run, which `--on NAME` chooses from.
+
+    ```python
+    import glaunch
+
+    class Polite(glaunch.Provider):
+        name = "polite"
+
+        def prepare(self, launch):
+            return glaunch.Request(plan=launch.plan_here())
+
+        def submit(self, launch, request):
+            print("thank you for waiting", flush=True)
+            return launch.run_here(request.plan)
+
+    @glaunch.hookimpl
+    def glaunch_provider():
+        return Polite()
+    ```
+    """
+
+
+@hookspec
+def glaunch_worker_env(job: Job, worker: Worker, settings: Any) -> Mapping[str, str] | None:
+    """Give more variables for one worker. It is called while planning, so also in a dry run.
+
+    The user's `--env` wins over them, and the variables that tell a worker its rank cannot be changed.
+
+    ```python
+    import glaunch
+
+    @glaunch.hookimpl
+    def glaunch_worker_env(worker):
+        return {"TRITON_CACHE_DIR": f"/tmp/triton-{worker.local_rank}"}
+    ```
+    """

@@ -1,0 +1,87 @@
+"""glaunch's own messages. They go to standard error, so that standard output holds only results."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+_COLOURS = {"note": "1", "warning": "1;33", "error": "1;31"}
+
+
+def _to_stderr(text: str) -> None:
+    # A closed or full standard error must not end a job.
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
+_write: Callable[[str], None] = _to_stderr
+_trace: Callable[[str], None] | None = None
+
+
+def wants_colour(fd: int) -> bool:
+    return os.isatty(fd) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def _say(level: str, message: str) -> None:
+    label = "glaunch:" if level == "note" else f"glaunch: {level}:"
+    if wants_colour(2):
+        label = f"\x1b[0;{_COLOURS[level]}m{label}\x1b[0m"
+    _write(f"{label} {message}\n")
+
+
+def note(message: str) -> None:
+    _say("note", message)
+
+
+def warn(message: str) -> None:
+    """Show a warning in glaunch's style, between the lines of the workers."""
+    _say("warning", message)
+
+
+def error(message: str) -> None:
+    _say("error", message)
+
+
+def trace(message: str) -> None:
+    """Log a step for `--verbose`."""
+    if _trace is not None:
+        _trace(message)
+
+
+def trace_causes(failure: BaseException) -> None:
+    """Log for `--verbose` the traceback that the message about `failure` left out."""
+    if _trace is not None and failure.__cause__ is not None:
+        from traceback import format_exception
+
+        _trace("".join(format_exception(failure.__cause__)).rstrip())
+
+
+def enable_tracing() -> None:
+    global _trace
+    # loguru takes about as long to import as a whole launch does, so only `--verbose` loads it.
+    from loguru import logger
+
+    logger.remove()
+    logger.add(
+        lambda text: _write(text),
+        format="<dim>glaunch: {time:HH:mm:ss.SSS} {name}:</dim> {message}",
+        colorize=wants_colour(2),
+        diagnose=False,  # It would print the values of variables, secrets among them.
+    )
+    _trace = logger.opt(depth=1).debug
+
+
+@contextmanager
+def routed_to(write: Callable[[str], None]) -> Iterator[None]:
+    """Hand messages to `write` while something else owns standard error."""
+    global _write
+    previous, _write = _write, write
+    try:
+        yield
+    finally:
+        _write = previous

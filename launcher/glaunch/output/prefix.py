@@ -1,0 +1,24 @@
+"""What stands before a worker's lines."""
+
+import os
+
+from glaunch.messages import wants_colour
+
+_COLOURS = (36, 33, 35, 32, 34, 96, 93, 95, 92, 94)
+
+
+def rank_prefix(rank: int, world_size: int, fd: int) -> bytes:
+    return coloured(f"[{rank:>{len(str(world_size - 1))}}] ".encode(), rank, fd)
+
+
+def tee_prefix(role: str, rank: int, local_rank: int) -> bytes:
+    """torchrun's prefix."""
+    if not (template := os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")):
+        return os.fsencode(f"[{role}{local_rank}]:")
+    from string import Template
+
+    return os.fsencode(Template(template).safe_substitute(role_name=role, rank=rank, local_rank=local_rank))
+
+
+def coloured(prefix: bytes, rank: int, fd: int) -> bytes:
+    return b"\x1b[0;%dm%s\x1b[0m" % (_COLOURS[rank % len(_COLOURS)], prefix) if wants_colour(fd) else prefix

@@ -1,0 +1,137 @@
+"""Deciding where each stream of each worker goes, and connecting it."""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+
+from glaunch.config.job import Job
+from glaunch.output.console import Console, Speaker
+from glaunch.output.files import FilteredLines, LogFile, RotatingLog, Trouble
+from glaunch.output.prefix import coloured, rank_prefix, tee_prefix
+from glaunch.output.relay import Copy, Stream
+from glaunch.plan.model import Plan, Worker, attempt_folder, worker_folder
+from glaunch.runs.log_parts import STREAMS
+
+
+class Routing:
+    """Streams are numbered as their descriptors are, which is also how `--tee` and `--redirects` count."""
+
+    def __init__(self, job: Job, plan: Plan, record_folder: str | None, secrets: Collection[str]) -> None:
+        self._job, self._plan, self._secrets = job, plan, secrets
+        self.record_folder = None if job.log_dir == os.devnull else record_folder
+        self.log_folder: str | None = plan.log_folder
+        self._troubles = {root: Trouble(root) for root in filter(None, (self.record_folder, self.log_folder))}
+        if self.log_folder and not self._make_folder(self.log_folder, self.log_folder):
+            self.log_folder = None
+        self._filtered: dict[int, LogFile] = {}
+        self._terminals: list[tuple[Stream, int]] = []
+        self._is_terminal = {fd: os.isatty(fd) for fd in (1, 2)}
+        if os.path.sameopenfile(1, 2):
+            self.consoles = dict.fromkeys((1, 2), self._console((1, 2)))
+        else:
+            self.consoles = {fd: self._console((fd,)) for fd in (1, 2)}
+
+    @property
+    def error_folder(self) -> str | None:
+        """The folder that has torchrun's layout."""
+        return self.log_folder or self.record_folder
+
+    def begin_attempt(self, number: int) -> None:
+        self._terminals = []
+        for root in filter(None, (self.record_folder, self.log_folder)):
+            for worker in self._plan.workers:
+                self._make_folder(worker_folder(root, number, worker), root)
+        for fd, name in enumerate(STREAMS, 1):
+            if (root := self.error_folder) and self._needles(fd):
+                path = f"{attempt_folder(root, number)}/filtered_{name}.log"
+                self._filtered[fd] = LogFile(path, self._troubles[root])
+                self._filtered[fd].touch()
+
+    def connect(
+        self, worker: Worker, number: int, fd: int, is_prompting: Callable[[], bool] | None
+    ) -> tuple[Stream, int]:
+        """The stream for the relay, and the descriptor for the worker."""
+        shown, teed = self._is_shown(worker, fd), _is_chosen(self._job.tee, worker, fd)
+        speaker = Speaker(fd, self._prefix(worker, fd) if shown else b"", is_prompting)
+        ends = None
+        # A teed stream stays a pipe, so that its file holds no colours, as under torchrun.
+        if shown and self._is_terminal[fd] and not teed:
+            from glaunch.output.pseudo_terminal import open_pseudo_terminal
+
+            with suppress(OSError):  # The system may have run out of them.
+                ends = open_pseudo_terminal(fd, speaker.prefix)
+        ours, theirs = ends or os.pipe()
+        stream = Stream(ours, self._copies(worker, number, fd), self.consoles[fd] if shown else None, speaker)
+        if ends:
+            self._terminals.append((stream, fd))
+        return stream, theirs
+
+    def fit_terminals(self) -> None:
+        """Pass on a new window size."""
+        for stream, fd in self._terminals:
+            from glaunch.output.pseudo_terminal import fit
+
+            if stream.is_open:
+                fit(stream.fd, fd, stream.speaker.prefix)
+
+    def _copies(self, worker: Worker, number: int, fd: int) -> list[Copy]:
+        copies: list[Copy] = []
+        name = STREAMS[fd - 1]
+        teed = _is_chosen(self._job.tee, worker, fd)
+        if root := self.record_folder:
+            share = self._job.log_size // (len(STREAMS) * len(self._plan.workers))
+            folder = worker_folder(root, number, worker)
+            copies.append(RotatingLog(folder, name, share, self._secrets, self._troubles[root]))
+        if (root := self.error_folder) and (teed or _is_chosen(self._job.redirects, worker, fd)):
+            file = LogFile(f"{worker_folder(root, number, worker)}/{name}.log", self._troubles[root])
+            file.touch()
+            if self.log_folder:
+                copies.append(file)
+        if fd in self._filtered and teed and self._is_shown(worker, fd):
+            copies.append(FilteredLines(self._filtered[fd], self._needles(fd), self._tee_prefix(worker)))
+        return copies
+
+    def _console(self, fds: tuple[int, ...]) -> Console:
+        heard = [(worker, fd) for worker in self._plan.workers for fd in fds if self._is_shown(worker, fd)]
+        prefixed = any(self._prefix(worker, fd) for worker, fd in heard)
+        if prefixed and self._is_terminal[fds[0]] and os.environ.get("TERM") != "dumb":
+            from glaunch.output.terminal import Terminal
+
+            return Terminal(fds[0])
+        console = Console()
+        ranks = {worker.rank for worker, _ in heard}
+        console.has_one_rank = len(ranks) <= 1 and (not prefixed or len(heard) == 1)
+        return console
+
+    def _is_shown(self, worker: Worker, fd: int) -> bool:
+        job = self._job
+        if job.local_ranks_filter and worker.local_rank not in job.local_ranks_filter:
+            return False
+        # With no file to go to, a redirected stream is shown rather than lost.
+        redirected = _is_chosen(job.redirects, worker, fd) and self.error_folder is not None
+        return not redirected or _is_chosen(job.tee, worker, fd)
+
+    def _prefix(self, worker: Worker, fd: int) -> bytes:
+        if _is_chosen(self._job.tee, worker, fd):
+            return coloured(self._tee_prefix(worker), worker.rank, fd)
+        if self._is_terminal[fd] and self._plan.world_size > 1:
+            return rank_prefix(worker.rank, self._plan.world_size, fd)
+        return b""
+
+    def _tee_prefix(self, worker: Worker) -> bytes:
+        return tee_prefix(self._job.role, worker.rank, worker.local_rank)
+
+    def _needles(self, fd: int) -> tuple[str, ...]:
+        return self._job.duplicate_stdout_filters if fd == 1 else self._job.duplicate_stderr_filters
+
+    def _make_folder(self, folder: str, root: str) -> bool:
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except OSError as error:
+            self._troubles[root].tell(error)
+            return False
+        return True
+
+
+def _is_chosen(choice: int | Mapping[int, int], worker: Worker, fd: int) -> bool:
+    return bool((choice if isinstance(choice, int) else choice.get(worker.local_rank, 0)) & fd)

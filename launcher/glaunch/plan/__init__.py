@@ -1,0 +1,1 @@
+"""From a `Job` to the workers of this node."""

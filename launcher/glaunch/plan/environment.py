@@ -1,0 +1,60 @@
+"""The variables that torchrun gives a worker."""
+
+from collections.abc import Mapping
+
+from glaunch.config.job import Job
+from glaunch.errors import UsageError
+from glaunch.plan.meeting import Meeting
+
+# What tells a worker who it is and where the others are. Neither --env nor a plugin may change these.
+RESERVED = frozenset(
+    {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"}
+    | {"ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+    | {f"TORCHELASTIC_{name}" for name in ("RUN_ID", "RESTART_COUNT", "MAX_RESTARTS", "ERROR_FILE")}
+    | {"TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE"}
+)
+
+
+def identity(
+    job: Job, meeting: Meeting, local_rank: int, local_size: int, inherited: Mapping[str, str]
+) -> dict[str, str]:
+    rank, world_size = str(meeting.node_rank * local_size + local_rank), str(meeting.nodes * local_size)
+    variables = {
+        "RANK": rank,
+        "LOCAL_RANK": str(local_rank),
+        "WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": str(local_size),
+        "GROUP_RANK": str(meeting.node_rank),
+        "GROUP_WORLD_SIZE": str(meeting.nodes),
+        "ROLE_NAME": job.role,
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": world_size,
+        "MASTER_ADDR": meeting.address,
+        "TORCHELASTIC_RUN_ID": meeting.name,
+        "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(job.signals_to_handle),
+        # Rank 0 hosts the store, so glaunch needs no torch and every attempt starts with an empty store.
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+    }
+    if job.virtual_local_rank:
+        variables["LOCAL_RANK"] = "0"
+        variables["CUDA_VISIBLE_DEVICES"] = _own_gpu(local_rank, local_size, inherited)
+    return variables
+
+
+def defaults(local_size: int, inherited: Mapping[str, str]) -> dict[str, str]:
+    wanted = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if local_size > 1:
+        wanted["OMP_NUM_THREADS"] = "1"
+    return {name: value for name, value in wanted.items() if name not in inherited}
+
+
+def _own_gpu(local_rank: int, local_size: int, inherited: Mapping[str, str]) -> str:
+    if (visible := inherited.get("CUDA_VISIBLE_DEVICES")) is None:
+        return str(local_rank)
+    if len(gpus := visible.split(",")) < local_size:
+        raise UsageError(
+            f"--virtual-local-rank needs a GPU for each of {local_size} workers, but "
+            f"CUDA_VISIBLE_DEVICES={visible} has fewer. Lower --nproc-per-node, or show more GPUs."
+        )
+    return gpus[local_rank].strip()

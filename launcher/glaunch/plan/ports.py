@@ -1,0 +1,80 @@
+"""Holding a port for rank 0."""
+
+import errno
+import socket
+import sys
+from contextlib import suppress
+
+from glaunch.errors import GlaunchError, UsageError, reason
+
+
+class HeldPort:
+    """A port that the kernel gives to no one else, but on which rank 0 can still listen.
+
+    A socket that is bound with `SO_REUSEADDR` and never listens has just that effect on Linux.
+    """
+
+    def __init__(self, wanted: int | None) -> None:
+        self._sockets: list[socket.socket] = []
+        try:
+            self._sockets.append(bound_socket(wanted or 0))
+            self.number: int = self._sockets[0].getsockname()[1]
+            if sys.platform == "linux":
+                self._claim()
+            else:
+                self.release()  # Elsewhere the socket would keep rank 0 out too.
+        except OSError as error:
+            self.release()
+            raise _refusal(wanted, error) from None
+
+    def release(self) -> None:
+        while self._sockets:
+            self._sockets.pop().close()
+
+    def _claim(self) -> None:
+        """Keep out a second glaunch, which could bind the port just as well until rank 0 listens."""
+        self._sockets.append(claim := socket.socket(socket.AF_UNIX))
+        claim.bind(f"\0glaunch-port-{self.number}")
+
+
+def bound_socket(port: int) -> socket.socket:
+    """A socket on `port` of every address, as torch's store binds it."""
+    try:
+        return _bind(socket.AF_INET6, port)
+    except OSError as error:
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            raise
+        return _bind(socket.AF_INET, port)
+
+
+def holder_of(port: int) -> str | None:
+    """The process that uses `port`, if it can be seen."""
+    with suppress(Exception):
+        import psutil
+
+        for connection in psutil.net_connections("tcp"):
+            if connection.laddr and connection.laddr.port == port and connection.pid:
+                return f"{psutil.Process(connection.pid).name()} (pid {connection.pid})"
+    return None
+
+
+def _bind(family: socket.AddressFamily, port: int) -> socket.socket:
+    held = socket.socket(family)
+    try:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if family == socket.AF_INET6:
+            held.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        held.bind(("", port))
+    except OSError:
+        held.close()
+        raise
+    return held
+
+
+def _refusal(port: int | None, error: OSError) -> GlaunchError:
+    if port is None:
+        return GlaunchError(f"cannot get a free port for rank 0: {reason(error)}.")
+    advice = "Give another --master-port; on one node, leave it out and glaunch picks a free one."
+    if error.errno == errno.EADDRINUSE:
+        return UsageError(f"the master port {port} is in use by {holder_of(port) or 'another job'}. {advice}")
+    return UsageError(f"cannot use the master port {port}: {reason(error)}. {advice}")

@@ -1,0 +1,17 @@
+"""The files that hold one stream's log in a record: `stdout.log`, `stdout.1.log`, `stdout.2.log`, ...
+
+Parts are never renamed, so a reader that follows the log cannot lose its place.
+"""
+
+STREAMS = ("stdout", "stderr")
+
+
+def part_name(stream: str, number: int) -> str:
+    return f"{stream}.{number}.log" if number else f"{stream}.log"
+
+
+def part_numbers(stream: str, names: list[str]) -> list[int]:
+    middles = [
+        name[len(stream) + 1 : -4] for name in names if name.startswith(stream) and name.endswith(".log")
+    ]
+    return sorted(int(middle or 0) for middle in middles if not middle or middle.isdecimal())

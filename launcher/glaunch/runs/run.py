@@ -1,0 +1,101 @@
+"""Reading run records."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from glaunch import messages
+from glaunch.errors import UsageError, reason, suggestion
+from glaunch.runs import liveness, storage
+from glaunch.runs.outcome import Outcome, outcome_from
+from glaunch.runs.record import record_folder
+
+DAMAGED = (OSError, ValueError, KeyError, TypeError, RecursionError)
+"""What reading a record can raise."""
+
+
+class Run:
+    """A run's record as it was when it was read. Providers get these from glaunch and do not make them."""
+
+    id: str
+    name: str | None
+    provider: str
+    folder: str
+    started: float
+    """Seconds since the epoch."""
+    status: str
+    """`running`, `succeeded`, `failed`, `stopped`, `timed-out`, or `lost` if glaunch itself was killed."""
+    outcome: Outcome | None
+    facts: Mapping[str, Any]
+    """What the provider stored with `Launch.remember`."""
+
+    def __init__(self, run_id: str) -> None:
+        self.id = run_id
+        self.folder = record_folder(run_id)
+        document = storage.read_document(f"{self.folder}/run.json")
+        alive = document["outcome"] is None and liveness.is_alive(self.folder, document["launcher"])
+        if document["outcome"] is None and not alive:
+            # It may have ended properly between the two looks.
+            document = storage.read_document(f"{self.folder}/run.json")
+        self._document = document
+        self.name = document["name"]
+        self.provider = document["provider"]
+        self.started = float(document["started"])
+        self.facts = document["facts"]
+        self.outcome = document["outcome"] and outcome_from(document["outcome"])
+        self.status = self.outcome.status if self.outcome else "running" if alive else "lost"
+
+
+def stored(run: Run) -> Mapping[str, Any]:
+    """The whole of `run.json`."""
+    return run._document
+
+
+def stored_plan(run: Run) -> Mapping[str, Any] | None:
+    with suppress(*DAMAGED):
+        return storage.read_document(f"{run.folder}/plan.json")
+    return None
+
+
+def all_runs(*, complain: bool = False) -> list[Run]:
+    """Every record that can be read, the newest first."""
+    runs = []
+    for run_id in storage.stored_run_ids():
+        try:
+            runs.append(Run(run_id))
+        except FileNotFoundError:
+            pass  # It is being made or removed.
+        except DAMAGED as error:
+            if complain:
+                messages.warn(f"passing over {record_folder(run_id)}: {_why_unreadable(error)}.")
+    return sorted(runs, key=lambda run: run.started, reverse=True)
+
+
+def find_run(reference: str) -> Run:
+    """The run that an id, `last`, a name (its newest run) or a unique prefix of an id means."""
+    if reference in storage.stored_run_ids():
+        try:
+            return Run(reference)
+        except DAMAGED as error:
+            raise UsageError(f"cannot read {record_folder(reference)}: {_why_unreadable(error)}.") from None
+    if not (runs := all_runs()):
+        raise UsageError(f"there are no runs in {storage.runs_folder()}. Start one with: glaunch train.py")
+    if named := [run for run in runs if reference in ("last", run.name)]:
+        return named[0]
+    matches = [run for run in runs if reference and run.id.startswith(reference)]
+    if len(matches) > 1:
+        raise UsageError(
+            f"{reference!r} fits several runs: {', '.join(r.id for r in matches)}. Give more of it."
+        )
+    if not matches:
+        known = ["last", *(run.id for run in runs), *(run.name for run in runs if run.name)]
+        raise UsageError(
+            f"no run {reference!r}. {suggestion(reference, known, 'List them with: glaunch runs')}"
+        )
+    return matches[0]
+
+
+def _why_unreadable(error: Exception) -> str:
+    if isinstance(error, storage.NewerFormatError):
+        return f"{error}; upgrade to read it"
+    return reason(error) if isinstance(error, OSError) else "its run.json is damaged"

@@ -1,0 +1,35 @@
+"""Stopping a run from another shell."""
+
+import os
+import signal
+import time
+
+from glaunch.errors import GlaunchError, reason
+from glaunch.runs import liveness
+from glaunch.runs.run import Run, stored
+
+_MARGIN = 15
+
+
+def stop_launcher(run: Run) -> None:
+    launcher = stored(run)["launcher"]
+    if not liveness.is_alive(run.folder, launcher):
+        return
+    if not liveness.can_be_signalled(launcher):
+        raise GlaunchError(f"run {run.id} is on {launcher['host']}. Run glaunch stop {run.id} there.")
+    try:
+        os.kill(launcher["pid"], signal.SIGTERM)
+        os.kill(launcher["pid"], signal.SIGCONT)  # It may be suspended by Ctrl-Z.
+    except ProcessLookupError:
+        return
+    except OSError as error:
+        raise GlaunchError(f"cannot signal run {run.id} (pid {launcher['pid']}): {reason(error)}.") from None
+    patience = stored(run)["settings"]["shutdown_timeout"] + _MARGIN
+    deadline = time.monotonic() + patience
+    while Run(run.id).status == "running":
+        if time.monotonic() > deadline:
+            raise GlaunchError(
+                f"run {run.id} is still there after {patience:g} s. "
+                f"kill -9 {launcher['pid']} ends it with all its workers."
+            )
+        time.sleep(0.05)

@@ -1,0 +1,83 @@
+"""Where state is kept, and how a stored file is written and read."""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+FORMAT = 1
+_ID_LETTERS = "23456789abcdefghjkmnpqrstuvwxyz"
+_ID_LENGTH = 8
+
+
+def state_folder() -> str:
+    if home := os.environ.get("GLAUNCH_HOME"):
+        return os.path.abspath(os.path.expanduser(home))
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return os.path.join(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "glaunch")
+
+
+def runs_folder() -> str:
+    return os.path.join(state_folder(), "runs")
+
+
+def new_run_id() -> str:
+    """Random, so that nodes which share a state folder need not agree on anything."""
+    return "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in os.urandom(_ID_LENGTH))
+
+
+def stored_run_ids() -> list[str]:
+    try:
+        names = os.listdir(runs_folder())
+    except OSError:
+        return []
+    return [name for name in names if len(name) == _ID_LENGTH and not name.strip(_ID_LETTERS)]
+
+
+def write_document(path: str, document: Mapping[str, Any]) -> None:
+    """Replace the file in one step, so that a reader never sees half of it."""
+    partial = f"{path}.partial"
+    try:
+        with open(partial, "wb") as file:
+            file.write(json.dumps(document, default=str).encode() + b"\n")
+        os.replace(partial, path)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(partial)
+        raise
+
+
+class NewerFormatError(ValueError):
+    pass
+
+
+def read_document(path: str) -> dict[str, Any]:
+    with open(path, "rb", buffering=0) as file:
+        document = json.loads(file.read())
+    if not isinstance(document, dict) or not isinstance(document.get("format"), int):
+        raise ValueError("it is not a file of glaunch's")
+    if document["format"] > FORMAT:
+        raise NewerFormatError("a newer glaunch wrote it")
+    return document
+
+
+def disk_use(folder: str) -> int:
+    total = 0
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            is_folder = entry.is_dir(follow_symlinks=False)
+            total += disk_use(entry.path) if is_folder else entry.stat(follow_symlinks=False).st_size
+    return total
+
+
+def remove_tree(folder: str) -> None:
+    """Remove what can be removed. `shutil` is slow to import, and nearly every launch removes a record."""
+    with suppress(OSError):
+        for entry in list(os.scandir(folder)):
+            with suppress(OSError):
+                if entry.is_dir(follow_symlinks=False):
+                    remove_tree(entry.path)
+                else:
+                    os.unlink(entry.path)
+        os.rmdir(folder)

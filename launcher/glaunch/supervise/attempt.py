@@ -1,0 +1,193 @@
+"""One attempt: start the workers, wait for the first failure or the end, and leave no process behind."""
+
+import errno
+import os
+import signal
+import time
+from contextlib import suppress
+
+from glaunch import messages
+from glaunch.config.job import Job
+from glaunch.errors import CANNOT_RUN, NOT_FOUND, SIGNAL_BASE, GlaunchError, reason
+from glaunch.messages import counted
+from glaunch.output.relay import Relay, Stream
+from glaunch.output.routing import Routing
+from glaunch.plan.model import Plan, Worker
+from glaunch.runs.outcome import WorkerExit, ending, signal_name
+from glaunch.supervise import linux
+from glaunch.supervise.keeper_link import KeeperLink
+from glaunch.supervise.watch import Watch
+
+_LEFTOVER_GRACE = 2.0
+_KILL_DEADLINE = 30.0
+
+
+class Attempt:
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        number: int,
+        watch: Watch,
+        keeper: KeeperLink,
+        relay: Relay,
+        routing: Routing,
+    ) -> None:
+        self._job, self.plan, self.number = job, plan, number
+        self._watch, self._keeper, self._relay, self._routing = watch, keeper, relay, routing
+        self._running: dict[int, Worker] = {}
+        self.pids: dict[int, int] = {}
+        self.streams: dict[int, list[Stream]] = {}
+        self.exits: dict[int, WorkerExit] = {}
+        """This and the two above are by rank."""
+        self.failure: WorkerExit | None = None
+        self.was_cut_short = False
+        """Whether a signal or the time limit ended it."""
+
+    def start(self) -> None:
+        self._routing.begin_attempt(self.number)
+        for worker in self.plan.workers:
+            self._watch.handle_events()
+            if self._must_stop():
+                return
+            self._start_worker(worker)
+
+    def wait(self) -> None:
+        """Return once no process of the attempt is left."""
+        self._watch.until(lambda: self._must_stop() or not self._running)
+        self.was_cut_short = self.failure is None and self._watch.is_ending
+        signalled: set[int] = set()
+        grace_ends = time.monotonic() + self._job.shutdown_timeout
+        if self._running:
+            signalled = self._stop_workers()
+        if not self._running:
+            self._stop_leftovers(signalled, grace_ends)
+        self.kill()
+
+    def _start_worker(self, worker: Worker) -> None:
+        has_input = worker.local_rank == self._job.stdin_rank
+
+        def is_prompting() -> bool:
+            return worker.rank in self.pids and linux.is_reading_input(self.pids[worker.rank])
+
+        outputs: list[int] = []
+        try:
+            for fd in (1, 2):
+                stream, theirs = self._routing.connect(
+                    worker, self.number, fd, is_prompting if has_input else None
+                )
+                outputs.append(theirs)
+                self.streams.setdefault(worker.rank, []).append(stream)
+                self._relay.add(stream)
+            pid = self._keeper.start(worker.argv, worker.env, outputs, has_input)
+        except OSError as error:
+            raise _cannot_start(worker, error) from None
+        finally:
+            for fd in outputs:
+                os.close(fd)
+        self._running[pid] = worker
+        self.pids[worker.rank] = pid
+        messages.trace(f"rank {worker.rank} started as pid {pid}")
+
+    def _must_stop(self) -> bool:
+        self._collect_exits(may_fail=not self._watch.is_ending)
+        return self.failure is not None or self._watch.is_ending
+
+    def _all_ended(self) -> bool:
+        self._collect_exits(may_fail=False)
+        return not self._running
+
+    def _collect_exits(self, may_fail: bool) -> None:
+        while self._keeper.exits:
+            pid, code = self._keeper.exits.popleft()
+            worker = self._running.pop(pid)
+            self.exits[worker.rank] = ended = WorkerExit(
+                rank=worker.rank,
+                local_rank=worker.local_rank,
+                pid=pid,
+                exit_code=code if code >= 0 else SIGNAL_BASE - code,
+                signal=signal_name(-code) if code < 0 else None,
+            )
+            messages.trace(f"rank {worker.rank} {ending(ended.exit_code, ended.signal)}")
+            if code and may_fail and self.failure is None:
+                self.failure = ended
+
+    def _stop_workers(self) -> set[int]:
+        """Ask the workers to end and give them time. Returns the process groups that got SIGTERM."""
+        number = signal.SIGTERM if self.failure else self._watch.ending_signal or signal.SIGTERM
+        groups = set(self._running)
+        self._keeper.signal_workers(number, groups=True)
+        self._keeper.signal_workers(signal.SIGCONT, groups=True)  # A suspended worker could not react.
+        if not self.failure:
+            cause = "time limit reached" if self._watch.is_timed_out else f"got {signal_name(number)}"
+            hint = " Press Ctrl-C again to kill at once." if number == signal.SIGINT else ""
+            messages.note(f"{cause}; stopping {counted(len(groups), 'worker')}.{hint}")
+
+        def is_over() -> bool:
+            return self._all_ended() or self._watch.is_impatient
+
+        # A stop that is over at once needs no words besides the closing message.
+        timeout = self._job.shutdown_timeout
+        if not self._watch.until(is_over, min(timeout, 1)) and self.failure:
+            self._relay.catch_up(self.streams[self.failure.rank])
+            messages.note(
+                f"rank {self.failure.rank} {ending(self.failure.exit_code, self.failure.signal)}; "
+                f"waiting up to {timeout:g} s for {counted(len(self._running), 'other worker')} to stop."
+            )
+        if not self._watch.until(is_over, max(timeout - 1, 0)):
+            ranks = ", ".join(str(worker.rank) for worker in self._running.values())
+            messages.warn(f"rank {ranks} did not stop within {timeout:g} s (--shutdown-timeout); killing.")
+        return groups if number == signal.SIGTERM else set()
+
+    def _stop_leftovers(self, signalled: set[int], grace_ends: float) -> None:
+        """End what the workers started and did not end themselves."""
+
+        def is_over() -> bool:
+            return self._keeper.is_empty or self._watch.is_impatient
+
+        # Helpers such as multiprocessing's resource tracker leave by themselves within moments.
+        if self._watch.until(is_over, 0.05):
+            return
+        for process in linux.descendants(self._keeper.pid):
+            messages.trace(f"stopping the leftover process {process.pid}")
+            with suppress(OSError):
+                if process.group not in signalled:
+                    os.kill(process.pid, signal.SIGTERM)
+                os.kill(process.pid, signal.SIGCONT)
+        if self._watch.until(is_over, min(_LEFTOVER_GRACE, grace_ends - time.monotonic())):
+            return
+        # A wrapper script dies at once, while the real program below it may still be saving a checkpoint.
+        busy = [
+            p for p in linux.descendants(self._keeper.pid) if p.group in signalled and not p.ignores_sigterm
+        ]
+        if busy and (remaining := grace_ends - time.monotonic()) > 0:
+            messages.note(
+                f"waiting up to {remaining:.0f} s for {counted(len(busy), 'process', 'processes')} to stop."
+            )
+            self._watch.until(is_over, remaining)
+
+    def kill(self) -> None:
+        """Kill whatever is left."""
+        if self._keeper.is_empty:
+            return
+        self._keeper.kill_everything()
+        if not self._watch.until(lambda: self._all_ended() and self._keeper.is_empty, _KILL_DEADLINE):
+            pids = ", ".join(str(process.pid) for process in linux.descendants(self._keeper.pid))
+            messages.warn(
+                f"pid {pids} outlasted SIGKILL by {_KILL_DEADLINE:g} s. Such a process is stuck in a driver or "
+                "on a file system, or belongs to another user."
+            )
+
+
+def _cannot_start(worker: Worker, error: OSError) -> GlaunchError:
+    if error.filename is None:
+        return GlaunchError(
+            f"cannot start rank {worker.rank}: {reason(error)}. Check the limits that ulimit -a shows."
+        )
+    advice = {
+        errno.ENOENT: "Check the interpreter in its #! line, and that its lines do not end in CRLF.",
+        errno.ENOEXEC: "A script needs a first line such as #!/bin/sh.",
+        errno.E2BIG: "Pass long values in a file.",
+    }.get(error.errno or 0, "Check the file and its permissions.")
+    code = NOT_FOUND if error.errno == errno.ENOENT else CANNOT_RUN
+    return GlaunchError(f"cannot run {worker.argv[0]}: {reason(error)}. {advice}", exit_code=code)

@@ -1,0 +1,46 @@
+"""The `error.json` that torch's `@record` writes for a worker that raises."""
+
+import json
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from glaunch import messages
+from glaunch.errors import reason
+from glaunch.masking import scrubbed
+from glaunch.runs.storage import write_document
+
+_SIZE_LIMIT = 1 << 20
+
+
+def read_error_file(path: str) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, RecursionError), open(path, "rb") as file:
+        if isinstance(content := json.loads(file.read(_SIZE_LIMIT)), dict):
+            return content
+    return None
+
+
+def exception_in(content: dict[str, Any]) -> str | None:
+    message = content.get("message")
+    text = message.get("message") if isinstance(message, dict) else message
+    return text if isinstance(text, str) else None
+
+
+def mask_secrets_in(path: str, secrets: Collection[str]) -> None:
+    if (content := read_error_file(path)) and (clean := scrubbed(content, secrets)) != content:
+        with suppress(OSError):
+            write_document(path, clean)
+
+
+def pass_up(content: dict[str, Any], exit_code: int) -> None:
+    """Copy the first failure to glaunch's own error file, for whatever supervises glaunch."""
+    if not (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        return
+    if isinstance(content.get("message"), dict):
+        content = {**content, "message": {**content["message"], "errorCode": exit_code}}
+    try:
+        with open(path, "w") as file:
+            json.dump(content, file)
+    except OSError as error:
+        messages.warn(f"cannot write TORCHELASTIC_ERROR_FILE {path}: {reason(error)}.")

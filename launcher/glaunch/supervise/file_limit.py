@@ -1,0 +1,26 @@
+"""Making room for the descriptors that many workers need."""
+
+import resource
+from contextlib import suppress
+
+from glaunch.errors import UsageError
+
+_SPARE = 32
+
+
+def raise_file_limit(workers: int) -> tuple[int, int]:
+    """Raise this process's limit as far as it can use. Returns the limits that the workers get back."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # Each worker has two streams, and each stream up to two log files that open when it first writes.
+    needed, wanted = 2 * workers + _SPARE, 6 * workers + 8 * _SPARE
+    if hard != resource.RLIM_INFINITY:
+        if hard < needed:
+            raise UsageError(
+                f"{workers} workers need {needed} open files, and the hard limit is {hard}. "
+                "Raise it (ulimit -Hn), or lower --nproc-per-node."
+            )
+        wanted = min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return soft, hard

@@ -1,0 +1,161 @@
+"""The keeper: a small process that is the parent of all workers and adopts whatever they leave behind.
+
+A process cannot clean up after its own SIGKILL. So glaunch and the keeper watch each other, and whichever
+remains kills the job's whole process tree.
+"""
+
+import gc
+import os
+import selectors
+import signal
+import socket
+import time
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from glaunch.supervise import linux
+from glaunch.supervise.channel import Channel
+from glaunch.supervise.spawn import spawn
+
+# Not "glaunch" or "python", so that `pkill -9` of either, or of the script's name, leaves it to its work.
+NAME = b"job-keeper"
+_BETWEEN_KILLS = 0.01
+_GIVE_UP_AFTER = 60
+
+
+def run_keeper(connection: socket.socket, file_limits: tuple[int, int]) -> NoReturn:
+    """The life of the forked child. Every signal that can be blocked already is."""
+    code = 1
+    try:
+        gc.disable()  # A collection would copy the pages that are shared with glaunch.
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        os.closerange(3, connection.fileno())
+        os.closerange(connection.fileno() + 1, _highest_descriptor() + 1)
+        linux.rename_process(NAME)
+        linux.adopt_orphans()
+        keeper = _Keeper(Channel(connection), file_limits)
+        try:
+            keeper.serve()
+        finally:
+            keeper.kill_everything()
+        code = 0
+    finally:
+        os._exit(code)
+
+
+class _Keeper:
+    def __init__(self, channel: Channel, file_limits: tuple[int, int]) -> None:
+        self._channel = channel
+        self._file_limits = file_limits
+        self._workers: dict[int, int | None] = {}
+        """Each living worker's pid, with its pidfd."""
+        self._groups: list[int] = []
+        self._is_killing = False
+        self._has_children = False
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(channel, selectors.EVENT_READ)
+        self._child_bell, ring = os.pipe()
+        os.set_blocking(ring, False)
+        self._selector.register(self._child_bell, selectors.EVENT_READ)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
+
+    def serve(self) -> None:
+        """Follow orders until glaunch has gone."""
+        while True:
+            # The kernel lists pidfds in the order of their deaths, which `wait` does not keep.
+            for key, _ in self._selector.select(_BETWEEN_KILLS if self._is_killing else None):
+                if key.data is not None:
+                    self._reap(key.data)
+                elif key.fd == self._child_bell:
+                    os.read(self._child_bell, 4096)
+                elif (order := self._channel.receive()) is None:
+                    return
+                else:
+                    self._obey(order)
+            self._reap_the_rest()
+            if self._is_killing:
+                self._kill()
+
+    def kill_everything(self) -> None:
+        self._channel.close()
+        deadline = time.monotonic() + _GIVE_UP_AFTER
+        while self._has_children and time.monotonic() < deadline:
+            self._kill()
+            time.sleep(_BETWEEN_KILLS)
+            with suppress(ChildProcessError):
+                while pid := os.waitpid(-1, os.WNOHANG)[0]:
+                    self._workers.pop(pid, None)
+                continue
+            self._has_children = False
+        self._kill_groups()
+
+    def _obey(self, order: dict[str, Any]) -> None:
+        if order["kind"] == "start":
+            self._start(order)
+        elif order["kind"] == "kill":
+            self._is_killing = self._has_children
+        else:
+            for pid in self._workers:
+                with suppress(OSError):
+                    (os.killpg if order["groups"] else os.kill)(pid, order["number"])
+
+    def _start(self, order: dict[str, Any]) -> None:
+        try:
+            pid = spawn(order["argv"], order["env"], order["fds"], order["has_input"], self._file_limits)
+        except OSError as error:
+            self._channel.send("refused", errno=error.errno, by_program=error.filename is not None)
+            return
+        finally:
+            for fd in order["fds"]:
+                os.close(fd)
+        self._has_children = True
+        self._workers[pid] = None
+        if not linux.libc():
+            self._groups.append(pid)
+        with suppress(OSError, AttributeError):
+            pidfd = self._workers[pid] = os.pidfd_open(pid)
+            self._selector.register(pidfd, selectors.EVENT_READ, pid)
+        self._channel.send("started", pid=pid)
+
+    def _reap(self, wanted: int) -> bool:
+        pid, status = os.waitpid(wanted, os.WNOHANG)
+        if pid in self._workers:
+            if (pidfd := self._workers.pop(pid)) is not None:
+                self._selector.unregister(pidfd)
+                os.close(pidfd)
+            self._channel.send("exited", pid=pid, code=os.waitstatus_to_exitcode(status))
+        return pid != 0
+
+    def _reap_the_rest(self) -> None:
+        """Orphans, and workers where there are no pidfds."""
+        try:
+            while self._has_children and self._reap(-1):
+                pass
+        except ChildProcessError:
+            self._has_children = self._is_killing = False
+            self._kill_groups()
+            self._channel.send("empty")
+
+    def _kill(self) -> None:
+        for pid in self._workers:
+            with suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+        for process in linux.descendants(os.getpid()):
+            with suppress(OSError):
+                os.kill(process.pid, signal.SIGKILL)
+
+    def _kill_groups(self) -> None:
+        """Where orphans cannot be adopted, the workers' process groups are all that can be reached."""
+        while self._groups:
+            with suppress(OSError):
+                os.killpg(self._groups.pop(), signal.SIGKILL)
+
+
+def _highest_descriptor() -> int:
+    try:
+        return max(map(int, os.listdir("/dev/fd")))
+    except OSError:
+        return 4096

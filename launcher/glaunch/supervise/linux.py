@@ -1,0 +1,102 @@
+"""What only Linux offers a supervisor. Elsewhere each of these does nothing."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+_SET_PARENT_DEATH_SIGNAL, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
+_READ_CALL = {"x86_64": "0", "aarch64": "63", "riscv64": "63", "ppc64le": "3"}
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    session: int
+    started: int
+    is_zombie: bool
+    ignores_sigterm: bool
+
+
+@cache
+def libc() -> Any:
+    """The C library, or `None` on another system or in a Python built without ctypes."""
+    if sys.platform == "linux":
+        with suppress(ImportError, OSError):
+            import ctypes
+
+            return ctypes.CDLL(None, use_errno=True)
+    return None
+
+
+def adopt_orphans() -> bool:
+    """Become the parent of every descendant whose own parent dies, so that none can slip away."""
+    return bool(libc() and libc().prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
+
+
+def die_with_parent(parent: int) -> None:
+    if libc():
+        libc().prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL), 0, 0, 0)
+        if os.getppid() != parent:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def rename_process(name: bytes) -> None:
+    """Change what `ps`, `pkill` and `pkill -f` see."""
+    if libc():
+        import ctypes
+
+        libc().prctl(_SET_NAME, name, 0, 0, 0)
+        with suppress(OSError, ValueError):
+            start, end = map(int, _stat("self")[45:47])
+            if start and end > start:
+                ctypes.memmove(start, name[: end - start - 1].ljust(end - start, b"\0"), end - start)
+
+
+def processes() -> list[Process]:
+    found = []
+    with suppress(OSError):
+        for name in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
+            with suppress(OSError, IndexError):
+                stat = _stat(name)
+                # A process whose first thread has exited looks like a zombie while its others run.
+                is_zombie = stat[0] in (b"Z", b"X") and int(stat[17]) <= 1
+                ignores_sigterm = bool(int(stat[30]) >> (signal.SIGTERM - 1) & 1)
+                parent, group, session = map(int, stat[1:4])
+                found.append(
+                    Process(int(name), parent, group, session, int(stat[19]), is_zombie, ignores_sigterm)
+                )
+    return found
+
+
+def descendants(root: int, among: list[Process] | None = None) -> list[Process]:
+    """The living processes below `root`."""
+    children: dict[int, list[Process]] = {}
+    for process in processes() if among is None else among:
+        children.setdefault(process.parent, []).append(process)
+    found = children.pop(root, [])
+    for process in found:
+        found += children.pop(process.pid, [])
+    return [process for process in found if not process.is_zombie]
+
+
+def is_reading_input(pid: int) -> bool:
+    """Whether a worker, or a program that it started, is blocked on standard input."""
+    try:
+        with open(f"/proc/{pid}/syscall") as file:
+            if file.read().split()[:2] == [_READ_CALL[os.uname().machine], "0x0"]:
+                return os.path.samestat(os.stat(f"/proc/{pid}/fd/0"), os.fstat(0))
+    except (OSError, KeyError):
+        return os.isatty(0)  # Where that cannot be seen, a person at a terminal should see the prompt.
+    with suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as file:
+        return any(is_reading_input(int(child)) for child in file.read().split())
+    return False
+
+
+def _stat(pid: str) -> list[bytes]:
+    """The fields of `/proc/PID/stat` that follow the name, which may itself hold spaces and brackets."""
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        return file.read(4096).rpartition(b")")[2].split()

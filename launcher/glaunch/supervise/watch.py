@@ -1,0 +1,95 @@
+"""The one place where the supervisor sleeps, and what it does about signals and the time limit."""
+
+import os
+import selectors
+import signal
+import time
+from collections.abc import Callable
+
+from glaunch import messages
+from glaunch.errors import GlaunchError, reason
+from glaunch.output.relay import Relay
+from glaunch.runs.outcome import signal_name
+from glaunch.supervise.keeper_link import KeeperLink
+from glaunch.supervise.signals import PASSED_ON, SignalQueue
+
+# `timeout` and `uv run` pass on a Ctrl-C that glaunch has also got directly. That is still one Ctrl-C.
+_SAME_INTERRUPT = 0.05
+_LONGEST_SLEEP = 86400
+
+
+class Watch:
+    def __init__(
+        self,
+        signals: SignalQueue,
+        keeper: KeeperLink,
+        relay: Relay,
+        time_limit: float | None,
+        on_resize: Callable[[], None],
+    ) -> None:
+        self.ending_signal: int | None = None
+        """The first signal that asked for the end of the job."""
+        self.is_timed_out = False
+        self.is_impatient = False
+        """Whether the user has pressed Ctrl-C a second time."""
+        self._signals, self._keeper, self._relay, self._on_resize = signals, keeper, relay, on_resize
+        self._time_limit = None if time_limit is None else time.monotonic() + time_limit
+        self._ending_since = 0.0
+        self._selector = selectors.DefaultSelector()
+        for source in (signals.fileno(), keeper.fileno(), relay.done_bell):
+            self._selector.register(source, selectors.EVENT_READ)
+
+    @property
+    def is_ending(self) -> bool:
+        return self.ending_signal is not None or self.is_timed_out
+
+    def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """Sleep and handle events until `condition` holds. False if `seconds` pass first."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while not condition():
+            ends = [
+                end for end in (deadline, None if self.is_ending else self._time_limit) if end is not None
+            ]
+            self.handle_events(min(min(ends) - time.monotonic(), _LONGEST_SLEEP) if ends else None)
+            if deadline is not None and time.monotonic() >= deadline:
+                return bool(condition())
+        return True
+
+    def handle_events(self, timeout: float | None = 0) -> None:
+        ready = [key.fd for key, _ in self._selector.select(timeout)]
+        # Signals come first: a scheduler signals the workers too, and their deaths are then no failure.
+        for number in self._signals.take():
+            self._on_signal(number)
+        if self._keeper.fileno() in ready:
+            try:
+                self._keeper.receive()
+            except GlaunchError:
+                self._selector.unregister(self._keeper.fileno())
+                raise
+        if self._relay.done_bell in ready:
+            os.read(self._relay.done_bell, 4096)
+            if crash := self._relay.crash:
+                raise GlaunchError(f"cannot relay the workers' output: {reason(crash)}.") from crash
+        if self._time_limit is not None and not self.is_ending and time.monotonic() >= self._time_limit:
+            self.is_timed_out, self._ending_since = True, time.monotonic()
+
+    def close(self) -> None:
+        self._selector.close()
+
+    def _on_signal(self, number: int) -> None:
+        messages.trace(f"got {signal_name(number)}")
+        if number in self._signals.ending:
+            if not self.is_ending:
+                self.ending_signal, self._ending_since = number, time.monotonic()
+            elif number == signal.SIGINT and time.monotonic() - self._ending_since > _SAME_INTERRUPT:
+                self.is_impatient = True
+        elif number in PASSED_ON:
+            self._keeper.signal_workers(number, groups=False)
+        elif number == signal.SIGTSTP:
+            # The kernel drops a SIGTSTP for a process in a session of its own.
+            self._keeper.signal_workers(signal.SIGSTOP, groups=True)
+            self._signals.suspend()
+            self._keeper.signal_workers(signal.SIGCONT, groups=True)
+        elif number == signal.SIGWINCH:
+            self._on_resize()
+            self._keeper.signal_workers(number, groups=True)

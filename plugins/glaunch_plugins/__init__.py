@@ -1,0 +1,1 @@
+"""The built-in plugins. Like any other plugin, they import only the public API of `glaunch`."""
