@@ -114,7 +114,11 @@ class PreparedLaunch:
         variables = {**os.environ, **self.job.env}
         for worker in self._request.plan.workers[:1] if self._request.plan else ():
             variables.update(worker.env)
-        return secret_values(variables, self.job.args)
+        tables = self._registry.settings_in_use().values()
+        settings = [
+            f"{key}={value}" for table in tables for key, value in table.items() if isinstance(value, str)
+        ]
+        return secret_values(variables, [*self.job.args, *settings])
 
     def _ended_early(self, status: str, code: int) -> Outcome:
         return Outcome(

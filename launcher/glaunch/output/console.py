@@ -40,10 +40,8 @@ class Console:
         self._has_warned = False
 
     def feed(self, speaker: Speaker, data: bytes) -> None:
-        if self.has_one_rank or len(speaker.held) > LONGEST_HELD_LINE:
-            end = len(data)
-        else:
-            end = data.rfind(b"\n") + 1
+        passes_whole = self.has_one_rank or len(speaker.held) > LONGEST_HELD_LINE
+        end = len(data) if passes_whole else data.rfind(b"\n") + 1
         if end:
             self._show(speaker, b"".join((speaker.held, memoryview(data)[:end])))
             speaker.held.clear()

@@ -18,11 +18,11 @@ class Routing:
 
     def __init__(self, job: Job, plan: Plan, record_folder: str | None, secrets: Collection[str]) -> None:
         self._job, self._plan, self._secrets = job, plan, secrets
-        self.record_folder = None if job.log_dir == os.devnull else record_folder
-        self.log_folder: str | None = plan.log_folder
-        self._troubles = {root: Trouble(root) for root in filter(None, (self.record_folder, self.log_folder))}
-        if self.log_folder and not self._make_folder(self.log_folder, self.log_folder):
-            self.log_folder = None
+        self.record_folder: str | None = None if job.log_dir == os.devnull else record_folder
+        roots = (self.record_folder, plan.log_folder)
+        self._troubles: dict[str, Trouble] = {root: Trouble(root) for root in roots if root}
+        is_usable = plan.log_folder and self._make_folder(plan.log_folder, plan.log_folder)
+        self.log_folder: str | None = plan.log_folder if is_usable else None
         self._filtered: dict[int, LogFile] = {}
         self._terminals: list[tuple[Stream, int]] = []
         self._is_terminal = {fd: os.isatty(fd) for fd in (1, 2)}

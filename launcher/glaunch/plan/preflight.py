@@ -10,17 +10,18 @@ from glaunch.errors import CANNOT_RUN, NOT_FOUND, GlaunchError, suggestion
 from glaunch.plan.asking import ask
 from glaunch.plan.command import interpreter, runs_directly
 
+# It imports none of the user's code. A package that changes its own __path__ gets the benefit of the doubt.
 _FIND_MODULE = """
-import importlib.util, sys
-name = sys.argv[1]
-try:
-    spec = importlib.util.find_spec(name)
-    if spec is None:
-        print("missing")
-    elif spec.submodule_search_locations is not None and not importlib.util.find_spec(name + ".__main__"):
-        print("no main")
-except ModuleNotFoundError as error:
-    print("missing" if (name + ".").startswith(str(error.name) + ".") else "")
+import importlib.machinery, importlib.util, sys
+first, *rest = sys.argv[1].split(".")
+spec = importlib.util.find_spec(first) if first else None
+for depth, part in enumerate([*rest, "__main__"]):
+    if spec is None or spec.submodule_search_locations is None:
+        sys.exit(print("found" if spec and depth == len(rest) else "missing"))
+    if spec.has_location and "__path__" in (spec.loader.get_source(spec.name) or "__path__"):
+        sys.exit()
+    spec = importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations))
+print("found" if spec else "no main")
 """
 
 

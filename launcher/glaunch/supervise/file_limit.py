@@ -11,8 +11,8 @@ _SPARE = 32
 def raise_file_limit(workers: int) -> tuple[int, int]:
     """Raise this process's limit as far as it can use. Returns the limits that the workers get back."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # Each worker has two streams, and each stream up to two log files that open when it first writes.
-    needed, wanted = 2 * workers + _SPARE, 6 * workers + 8 * _SPARE
+    # The keeper holds three for each worker. glaunch holds two streams, each with up to two log files.
+    needed, wanted = 3 * workers + _SPARE, 6 * workers + 8 * _SPARE
     if hard != resource.RLIM_INFINITY:
         if hard < needed:
             raise UsageError(

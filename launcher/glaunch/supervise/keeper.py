@@ -1,9 +1,10 @@
 """The keeper: a small process that is the parent of all workers and adopts whatever they leave behind.
 
 A process cannot clean up after its own SIGKILL. So glaunch and the keeper watch each other, and whichever
-remains kills the job's whole process tree.
+remains kills the job's whole process tree. If both die at once, the kernel kills the workers' process groups.
 """
 
+import fcntl
 import gc
 import os
 import selectors
@@ -15,16 +16,16 @@ from typing import Any, NoReturn
 
 from glaunch.supervise import linux
 from glaunch.supervise.channel import Channel
-from glaunch.supervise.spawn import spawn
 
 # Not "glaunch" or "python", so that `pkill -9` of either, or of the script's name, leaves it to its work.
 NAME = b"job-keeper"
 _BETWEEN_KILLS = 0.01
 _GIVE_UP_AFTER = 60
+_RESERVED_DESCRIPTORS = 24
 
 
 def run_keeper(connection: socket.socket, file_limits: tuple[int, int]) -> NoReturn:
-    """The life of the forked child. Every signal that can be blocked already is."""
+    """The life of the forked child. It starts with every signal blocked."""
     code = 1
     try:
         gc.disable()  # A collection would copy the pages that are shared with glaunch.
@@ -46,11 +47,15 @@ def run_keeper(connection: socket.socket, file_limits: tuple[int, int]) -> NoRet
 
 class _Keeper:
     def __init__(self, channel: Channel, file_limits: tuple[int, int]) -> None:
+        # Imported here, where it does not hold up glaunch.
+        from glaunch.supervise.spawn import Spawner
+
         self._channel = channel
-        self._file_limits = file_limits
+        self._spawner = Spawner(file_limits)
         self._workers: dict[int, int | None] = {}
         """Each living worker's pid, with its pidfd."""
         self._groups: list[int] = []
+        self._tripwires: list[int] = []
         self._is_killing = False
         self._has_children = False
         self._selector = selectors.DefaultSelector()
@@ -58,9 +63,10 @@ class _Keeper:
         self._child_bell, ring = os.pipe()
         os.set_blocking(ring, False)
         self._selector.register(self._child_bell, selectors.EVENT_READ)
+        # glaunch's own handlers, which do nothing here, stay. Unlike ignored signals, workers do not inherit them.
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def serve(self) -> None:
         """Follow orders until glaunch has gone."""
@@ -104,7 +110,7 @@ class _Keeper:
 
     def _start(self, order: dict[str, Any]) -> None:
         try:
-            pid = spawn(order["argv"], order["env"], order["fds"], order["has_input"], self._file_limits)
+            pid = self._spawner.spawn(order["argv"], order["env"], order["fds"], order["has_input"])
         except OSError as error:
             self._channel.send("refused", errno=error.errno, by_program=error.filename is not None)
             return
@@ -116,7 +122,9 @@ class _Keeper:
         if not linux.libc():
             self._groups.append(pid)
         with suppress(OSError, AttributeError):
-            pidfd = self._workers[pid] = os.pidfd_open(pid)
+            self._tripwires += map(_moved_up, linux.kill_group_on_close(pid))
+        with suppress(OSError, AttributeError):
+            pidfd = self._workers[pid] = _moved_up(os.pidfd_open(pid))
             self._selector.register(pidfd, selectors.EVENT_READ, pid)
         self._channel.send("started", pid=pid)
 
@@ -137,6 +145,8 @@ class _Keeper:
         except ChildProcessError:
             self._has_children = self._is_killing = False
             self._kill_groups()
+            while self._tripwires:
+                os.close(self._tripwires.pop())
             self._channel.send("empty")
 
     def _kill(self) -> None:
@@ -152,6 +162,13 @@ class _Keeper:
         while self._groups:
             with suppress(OSError):
                 os.killpg(self._groups.pop(), signal.SIGKILL)
+
+
+def _moved_up(fd: int) -> int:
+    """Keep the lowest descriptors free: a worker is started under its own, lower, limit on them."""
+    moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _RESERVED_DESCRIPTORS)
+    os.close(fd)
+    return moved
 
 
 def _highest_descriptor() -> int:

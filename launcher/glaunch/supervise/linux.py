@@ -1,5 +1,6 @@
 """What only Linux offers a supervisor. Elsewhere each of these does nothing."""
 
+import fcntl
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 _SET_PARENT_DEATH_SIGNAL, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
+_SET_IO_SIGNAL = 10
 _READ_CALL = {"x86_64": "0", "aarch64": "63", "riscv64": "63", "ppc64le": "3"}
 
 
@@ -42,6 +44,22 @@ def die_with_parent(parent: int) -> None:
         libc().prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL), 0, 0, 0)
         if os.getppid() != parent:
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+def kill_group_on_close(group: int) -> tuple[int, ...]:
+    """Descriptors whose closing, as at this process's death, makes the kernel kill a process group.
+
+    They are a pipe's two ends. Whichever closes first raises the other's I/O signal, which is set to SIGKILL.
+    """
+    if not libc():
+        return ()
+    ends = os.pipe()
+    with suppress(OSError):
+        for fd in ends:
+            fcntl.fcntl(fd, _SET_IO_SIGNAL, signal.SIGKILL)
+            fcntl.fcntl(fd, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+    return ends
 
 
 def rename_process(name: bytes) -> None:

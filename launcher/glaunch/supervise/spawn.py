@@ -1,70 +1,38 @@
-"""Starting one worker. This runs in the keeper, which has one thread and so may fork freely."""
+"""Starting workers. This runs in the keeper."""
 
 import os
 import resource
-import signal
+import subprocess
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
-
-from glaunch.errors import CANNOT_RUN
-from glaunch.supervise import linux
-
-# Python ignores the first two, and a shell ignores the others in a job started with `&`.
-_BACK_TO_DEFAULT = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 
-def spawn(
-    argv: Sequence[str],
-    variables: Mapping[str, str],
-    outputs: Sequence[int],
-    has_input: bool,
-    file_limits: tuple[int, int],
-) -> int:
-    """Return the worker's pid once it runs its program, or raise the `OSError` that kept it from that."""
-    environment = {
-        **os.environb,
-        **{os.fsencode(name): os.fsencode(text) for name, text in variables.items()},
-    }
-    keeper = os.getpid()
-    failure, report = os.pipe()
-    try:
+class Spawner:
+    """Uses `vfork`, which is several times quicker than `fork` but cannot run code in the child.
+
+    So whatever a worker is to inherit is set in this process for the moment of the start.
+    """
+
+    def __init__(self, file_limits: tuple[int, int]) -> None:
+        self._environment = dict(os.environb)
+        self._file_limits = file_limits
+
+    def spawn(
+        self, argv: Sequence[str], env: Mapping[str, str], outputs: Sequence[int], has_input: bool
+    ) -> int:
+        """Return the worker's pid once it runs its program, or raise the `OSError` that kept it from that."""
+        own_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
         try:
-            if (pid := os.fork()) == 0:
-                _become_worker(argv, environment, outputs, has_input, file_limits, keeper, report)
+            worker = subprocess.Popen(
+                argv,
+                env=self._environment | {os.fsencode(name): os.fsencode(text) for name, text in env.items()},
+                stdin=None if has_input else subprocess.DEVNULL,
+                stdout=outputs[0],
+                stderr=outputs[1],
+                # Its own session keeps the terminal's Ctrl-C from it, and still lets it read the keyboard.
+                start_new_session=True,
+            )
         finally:
-            os.close(report)
-        if error_number := os.read(failure, 16):
-            os.waitpid(pid, 0)
-            raise OSError(int(error_number), os.strerror(int(error_number)), argv[0])
-    finally:
-        os.close(failure)
-    return pid
-
-
-def _become_worker(
-    argv: Sequence[str],
-    environment: Mapping[bytes, bytes],
-    outputs: Sequence[int],
-    has_input: bool,
-    file_limits: tuple[int, int],
-    keeper: int,
-    report: int,
-) -> NoReturn:
-    try:
-        # Its own session keeps the terminal's Ctrl-C from it, and still lets it read the keyboard.
-        os.setsid()
-        linux.die_with_parent(keeper)
-        if not has_input:
-            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(outputs[0], 1)
-        os.dup2(outputs[1], 2)
-        resource.setrlimit(resource.RLIMIT_NOFILE, file_limits)
-        signal.set_wakeup_fd(-1)
-        for number in _BACK_TO_DEFAULT:
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        os.execvpe(argv[0], list(argv), environment)
-    except OSError as error:
-        os.write(report, b"%d" % (error.errno or 0))
-    finally:
-        os._exit(CANNOT_RUN)
+            resource.setrlimit(resource.RLIMIT_NOFILE, own_limits)
+        worker.returncode = 0  # The keeper reaps it; `subprocess` must not.
+        return worker.pid

@@ -32,7 +32,7 @@ _HIDDEN_LINES_SHOWN = 12
 
 def supervise(job: Job, plan: Plan, record: Record, on_started: Callable[[Plan], None]) -> Outcome:
     """`on_started` gets the first attempt's plan once its workers run, for work that can wait until then."""
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
     file_limits = raise_file_limit(len(plan.workers))
     with ExitStack() as stack:
@@ -153,9 +153,10 @@ class _Supervisor:
             remove_old_attempts(folder, self._log_sizes, self._job.log_size)
 
     def _outcome(self, attempt: Attempt, failure: WorkerExit | None) -> Outcome:
-        if failure:
+        was_denied_a_restart = attempt.number < self._job.max_restarts and self._watch.is_ending
+        if failure and not was_denied_a_restart:
             status, code = "failed", failure.exit_code
-        elif not attempt.was_cut_short:
+        elif not failure and not attempt.was_cut_short:
             status, code = "succeeded", 0
         elif self._watch.ending_signal:
             status, code = "stopped", SIGNAL_BASE + self._watch.ending_signal

@@ -1,0 +1,87 @@
+import re
+import sys
+
+import pytest
+
+import glaunch
+from glaunch.cli.arguments import FLAGS
+from glaunch.cli.commands import glaunch as group
+from glaunch.cli.main import COMMANDS
+from support.project import BIN, GLAUNCH
+
+
+def test_the_help_fits_one_screen_and_names_every_command(project):
+    text = project.run("--help").out
+    assert len(text.splitlines()) <= 24
+    assert max(map(len, text.splitlines())) <= 80
+    assert set(group.commands) == set(COMMANDS)
+    assert all(command in text for command in COMMANDS if command != "launch")
+
+
+def test_the_full_help_has_every_flag(project):
+    text = project.run("--help-all").out
+    assert all(f"--{key.replace('_', '-')}" in text for key in FLAGS)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(project, command):
+    assert project.run(command, "--help").out.startswith("Usage: glaunch")
+
+
+def test_python_m_is_not_fooled_by_the_projects_files(project):
+    for name in ("signal.py", "select.py", "pluggy.py", "json.py"):
+        project.write(name, "raise SystemExit('shadowed')")
+    module = (sys.executable, "-m", "glaunch")
+    assert project.run("--version", program=module).out == f"glaunch {glaunch.__version__}\n"
+    assert project.run("--no-python", "echo", "ran", program=module).out == "ran\n"
+
+
+def test_a_launch_imports_nothing_heavy(project):
+    result = project.run("--no-python", "true", program=(sys.executable, "-X", "importtime", GLAUNCH))
+    imported = set(re.findall(r"\| +(\S+)$", result.err, re.MULTILINE))
+    assert "glaunch.supervise.keeper" in imported
+    heavy = {"torch", "click", "rich", "loguru", "psutil", "importlib.metadata", "tomllib"}
+    assert not imported & heavy
+
+
+def test_verbose_logs_the_steps(project):
+    assert "rank 0 exited with code 0" in project.run("-v", project.script()).err
+
+
+def test_every_public_name_resolves():
+    assert sorted(glaunch._HOMES) == glaunch.__all__
+    assert all(getattr(glaunch, name) for name in glaunch.__all__)
+
+
+@pytest.mark.parametrize(
+    ("line", "offers"),
+    [
+        ("glaunch ru", ["runs", "run.toml"]),
+        ("glaunch --nproc", ["--nproc-per-node"]),
+        ("glaunch --standalone --max", ["--max-restarts"]),
+        ("glaunch --on ''", ["local"]),
+        ("glaunch --preset b", ["big"]),
+        ("glaunch config --preset ''", ["big"]),
+        ("glaunch logs night", ["nightly"]),
+        ("glaunch logs --fo", ["--follow"]),
+        ("glaunch --nproc-per-node 2 tr", ["compopt -o default"]),
+    ],
+)
+def test_completion_in_bash(project, line, offers):
+    project.write("glaunch.toml", "[presets.big]")
+    project.write("run.toml")
+    project.run("--name", "nightly", "--no-python", "true")
+    code = f"""
+        eval "$(glaunch completion bash)"
+        compopt() {{ echo compopt "$@"; }}
+        COMP_WORDS=({line}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+        $(complete -p glaunch | grep -o '_glaunch[a-z_]*') glaunch
+        printf '%s\\n' "${{COMPREPLY[@]}}"
+    """
+    result = project.run("-c", code, program=("bash",), env={"PATH": f"{BIN}:{project.env['PATH']}"})
+    assert result.out.strip().splitlines() == offers
+
+
+@pytest.mark.parametrize("shell", ["zsh", "fish"])
+def test_completion_scripts_for_other_shells(project, shell):
+    assert f"_GLAUNCH_COMPLETE={shell}_complete" in project.run("completion", shell).out

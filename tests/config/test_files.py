@@ -1,0 +1,187 @@
+import json
+import os
+
+import pytest
+
+ARGV = "print(json.dumps(sys.argv))"
+CLEAN = """\
+# Größe
+script = "train.py"
+args = ["--lr", "3e-4", "--epochs", "10", "--note", "größe", "--p", "0.10"]
+nproc-per-node = 2
+standalone = true
+[env]
+LEVEL = "1"
+"""
+
+
+def settings(project, *words, **options):
+    return project.run("config", "--json", *words, **options).json["settings"]
+
+
+def values(project, *words, **options):
+    return {key: entry["value"] for key, entry in settings(project, *words, **options).items()}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        b"\xfe\xff" + CLEAN.encode("utf-16-be"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-32"),
+        CLEAN.encode().replace("# Größe".encode(), "# 大小".encode("gbk")),
+        CLEAN.replace("= 2", '= "2"').replace("true", '"True"').encode(),
+        CLEAN.replace("= 2", "= 2.0").replace("nproc-per-node", "nproc_per_node").encode(),
+        CLEAN.replace('"3e-4"', "3e-4")
+        .replace('"10"', "10")
+        .replace('"0.10"', "0.10")
+        .replace('"1"', "1")
+        .encode(),
+        CLEAN.replace('["', '"').replace('", "', " ").replace('"]', '"').encode(),
+    ],
+    ids=lambda saved: saved[:6].hex() + f"-{len(saved)}",
+)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(project, saved):
+    project.write("clean.toml", CLEAN)
+    project.write("saved.toml", saved)
+    clean = values(project, "clean.toml")
+    assert (clean["args"][1], clean["nproc-per-node"], clean["env.LEVEL"]) == ("3e-4", 2, "1")
+    assert values(project, "saved.toml") == clean
+
+
+def test_each_source_beats_the_next(project):
+    user = project.base / "home/.config/glaunch/config.toml"
+    user.parent.mkdir(parents=True)
+    user.write_text('role = "user"\n[env]\nFROM_USER = "1"\nBOTH = "user"')
+    project.write("pyproject.toml", '[tool.glaunch]\nrole = "pyproject"')
+    project.write("glaunch.toml", 'role = "project"')
+    project.write("run.toml", 'role = "named"\n[env]\nBOTH = "named"\n[presets.p]\nrole = "preset"')
+    env = {"GLAUNCH_ROLE": "glaunch", "PET_ROLE": "pet"}
+    words = ["run.toml", "--preset", "p", "--role", "flag"]
+    merged = values(project, *words)
+    assert (merged["env.FROM_USER"], merged["env.BOTH"]) == ("1", "named")
+
+    steps = [
+        (("flag", "--role"), lambda: words.__delitem__(slice(3, None))),
+        (("glaunch", "$GLAUNCH_ROLE"), lambda: env.pop("GLAUNCH_ROLE")),
+        (("pet", "$PET_ROLE"), env.clear),
+        (("preset", "run.toml [presets.p], line 5"), lambda: words.__delitem__(slice(1, None))),
+        (("named", "run.toml, line 1"), words.clear),
+        (("project", "glaunch.toml, line 1"), (project.path / "glaunch.toml").unlink),
+        (("pyproject", "pyproject.toml, line 2"), (project.path / "pyproject.toml").unlink),
+        (("user", f"{user}, line 1"), user.unlink),
+        (("default", "default"), lambda: None),
+    ]
+    for expected, remove in steps:
+        assert tuple(settings(project, *words, env=env)["role"].values()) == expected
+        remove()
+
+
+def test_relative_paths_count_from_the_file(project):
+    project.script(ARGV, name="jobs/train.py")
+    project.write("jobs/plug.py", "def glaunch_worker_env(): return {}")
+    project.write("jobs/run.toml", 'script = "train.py"\nlog-dir = "logs"\ntee = 2\nplugin = "plug.py"')
+    assert json.loads(project.run("jobs/run.toml").out) == ["jobs/train.py"]
+    assert project.has("jobs/logs")
+
+
+def test_the_projects_file_is_found_from_a_subfolder_but_not_past_its_root(project):
+    project.script("print('ran')")
+    project.write("glaunch.toml", 'script = "train.py"')
+    project.write("deep/er/file")
+    assert project.run(cwd="deep/er").out == "ran\n"
+    project.write("deep/.git")
+    assert project.run(cwd="deep/er").is_one_message(2, "no script")
+
+
+def test_a_strangers_file_in_a_parent_folder_is_passed_over(project, monkeypatch):
+    from glaunch.config.files import project_file
+
+    project.write("deep/file")
+    path = project.path / project.write("glaunch.toml")
+    monkeypatch.chdir(project.path / "deep")
+    assert project_file()
+    if os.geteuid() == 0:
+        os.chown(path, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    assert project_file() is None
+
+
+@pytest.mark.parametrize(
+    ("words", "argv"),
+    [
+        ([], ["train.py", "--lr", "1"]),
+        (["glaunch.toml", "--role", "x", "--", "--lr", "2"], ["train.py", "--lr", "1", "--lr", "2"]),
+        (["--config", "glaunch.toml", "--", "--lr", "2"], ["train.py", "--lr", "1", "--lr", "2"]),
+        (["./train.py"], ["./train.py", "--lr", "1"]),
+        (["train.py", "a"], ["train.py", "a"]),
+        (["other.py"], ["other.py"]),
+    ],
+)
+def test_arguments_from_the_file_and_the_command_line(project, words, argv):
+    project.script(ARGV)
+    project.script(ARGV, name="other.py")
+    project.write("glaunch.toml", 'script = "train.py"\nargs = ["--lr", 1]')
+    assert json.loads(project.run(*words).out) == argv
+
+
+def test_a_flag_turns_off_a_switch_of_the_file(project):
+    project.write("glaunch.toml", "standalone = true")
+    assert values(project, "--standalone=false")["standalone"] is False
+
+
+def test_a_pyproject_that_is_not_glaunchs_business_is_not_parsed(project):
+    project.write("pyproject.toml", "dependencies = ['glaunch'\n")
+    assert project.run(project.script()).code == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ('role = "a"\nscript = train.py', "run.toml, line 2: not valid TOML"),
+        ('role = "a"\nargs = [1,\n', "run.toml, line 2"),
+        ("script = “train.py”", "curly quotes"),
+        ('script = "C:\\Users\\x.py"', "single quotes"),
+        ('role = "a"\nrole = "b"', "once"),
+        (
+            "\n\nnproc-per-nod = 2",
+            "run.toml, line 3: unknown key 'nproc-per-nod'. Did you mean nproc-per-node?",
+        ),
+        ("max-restarts = 1\nmax_restarts = 2", "given twice"),
+        ("nproc-per-node = 0", "line 1: nproc-per-node cannot be 0"),
+        ("nproc-per-node = true", "whole number"),
+        ("args = [[1]]", "for each argument"),
+        ('[env]\nA = "1"\nB = [1]', "line 3: B cannot be"),
+        ('args = ["\\u0000"]', "NUL"),
+        ("[presets.unused]\ntee = 9", "line 2: tee cannot be 9"),
+        ('preset = "bgi"\n[presets.big]', "Did you mean big?"),
+        ("presets = 1", "must be a table"),
+        ('plugins = ["mine"]', "plugin = [...]"),
+        ("[plugins.locl]\na = 1", "line 2: settings for an unknown plugin 'locl'. Did you mean local?"),
+        (b'role = "a"\nname = "gr\xf6\xdfe"', "line 2: this is not UTF-8"),
+        (b"\xff\xfea", "cut short"),
+        (b"\x89PNG\r\n\x1a\n\x00", "not valid TOML"),
+        ("args = " + "[" * 5000, "nest"),
+        ("#" * (2**20 + 1), "1 MB"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_file_is_one_message(project, content, words):
+    project.write("run.toml", content)
+    assert project.run("--config", "run.toml", project.script()).is_one_message(2, words)
+
+
+def test_the_table_shows_value_and_source(project):
+    project.write("glaunch.toml", "nproc-per-node = 8")
+    assert project.run("config").out.splitlines()[1].split() == [
+        "nproc-per-node",
+        "8",
+        "glaunch.toml,",
+        "line",
+        "1",
+    ]

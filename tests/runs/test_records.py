@@ -1,0 +1,234 @@
+import json
+import os
+import time
+
+import pytest
+
+from glaunch.masking import looks_secret
+from support.project import GLAUNCH, free_port, wait_for
+
+
+def ids(project):
+    return [run["id"] for run in project.run("runs", "--json").json["runs"]]
+
+
+def edit_record(project, run_id, change):
+    path = project.state / "runs" / run_id / "run.json"
+    record = json.loads(path.read_text())
+    change(record)
+    path.write_text(json.dumps(record))
+
+
+def test_a_record_holds_command_plan_attempts_logs_and_outcome(project):
+    script = project.script("""
+        print("out", ATTEMPT); print("err", file=sys.stderr); mark(f"{ATTEMPT}.{RANK}")
+        await_mark(f"{ATTEMPT}.0", f"{ATTEMPT}.1")
+        sys.exit(3) if RANK == 1 else linger()
+    """)
+    words = ["--nproc-per-node", "2", "--max-restarts", "1", "--name", "first try", script]
+    project.run(*words)
+    run = project.show("first try")
+    assert run["command"] == ["glaunch", *words]
+    assert (run["status"], run["exit_code"], run["failure"]["rank"]) == ("failed", 3, 1)
+    assert [attempt["failure"]["exit_code"] for attempt in run["attempts"]] == [3, 3]
+    assert [worker["env"]["RANK"] for worker in run["plan"]["workers"]] == ["0", "1"]
+    assert project.show(run["id"][:3]) == project.show(run["id"]) == run
+
+    logs = project.run("logs", "last")
+    assert logs.out == "[0] out 0\n[1] out 0\n[0] out 1\n[1] out 1\n"
+    assert "[1] err\nglaunch: attempt 1\n[0] err\n" in logs.err
+    assert project.run("logs", "--rank", 1, "--attempt", 1).out == "out 1\n"
+    first = json.loads(project.run("logs", "--json").out.splitlines()[0])
+    assert first == {"format": 1, "attempt": 0, "rank": 0, "stream": "stdout", "text": "out 0"}
+    assert project.run("logs", "--rank", 2).is_one_message(2, "ranks are 0 to 1")
+    assert "rank 1 exited with code 3" in project.run("show").out
+    assert "failed (3)" in project.run("runs").out
+    assert project.run("show", "first-try").is_one_message(2, "Did you mean first try?")
+    assert os.stat(run["folder"]).st_mode & 0o077 == 0
+
+
+def test_stop_ends_a_run_gracefully_and_is_safe_to_repeat(project):
+    script = project.script(
+        "signal.signal(15, lambda *_: (time.sleep(0.3), mark('saved'), sys.exit())); ready(); linger()"
+    )
+    job = project.start("--name", "long", script)
+    project.await_ready(1)
+    assert project.show()["status"] == "running"
+    assert project.run("stop", "long", "--json").json["status"] == "stopped"
+    assert project.has("saved")
+    assert project.finish(job).code == 143
+    assert "had ended" in project.run("stop", "long").out
+
+
+def test_follow_shows_each_line_once_across_rotation_and_restarts(project):
+    script = project.script("""
+        for batch in range(6):
+            os.write(1, b"".join(b"%d %d %093d\\n" % (ATTEMPT, batch, n) for n in range(9)))
+            ready(); await_mark(f"seen{ATTEMPT}{batch}")
+        sys.exit(ATTEMPT == 0)
+    """)
+    job = project.start("--log-size", 6000, "--max-restarts", 1, script)
+    project.await_ready(1)
+    follower = project.start("logs", "-f", "last")
+    for attempt in range(2):
+        for batch in range(6):
+            lines = [follower.stdout.readline() for _ in range(9)]
+            assert lines == [b"%d %d %093d\n" % (attempt, batch, n) for n in range(9)]
+            project.write(f"seen{attempt}{batch}")
+    assert (project.finish(follower).code, project.finish(job).code) == (0, 0)
+    assert "was dropped here" in project.run("logs").err
+
+
+def test_a_runs_logs_stay_within_their_cap_over_many_restarts(project):
+    script = project.script("for n in range(5000): print(ATTEMPT, n, 'x' * 90)\nsys.exit(1)")
+    result = project.run("--log-size", "60K", "--max-restarts", 8, script)
+    assert len(result.lines) == 45_000
+    assert sum(file.stat().st_size for file in project.state.rglob("*.log")) <= 2 * 60 * 1024
+    kept = project.run("logs", "--attempt", 8).out.splitlines()
+    assert (kept[0].split()[:2], kept[-1].split()[:2]) == (["8", "0"], ["8", "4999"])
+
+
+@pytest.mark.parametrize("cap", [("--keep-runs", 2), ("--keep-size", "250K")])
+def test_old_records_go_but_a_running_jobs_stays(project, cap):
+    running = project.start("--name", "old", project.script("ready(); linger()", name="long.py"))
+    project.await_ready(1)
+    for number in range(5):
+        project.run(*cap, "--name", number, project.script("print('x' * 100_000)"))
+    assert [run["name"] for run in project.run("runs", "--json").json["runs"]] == ["4", "3", "2", "old"]
+    running.kill()
+    project.finish(running)
+    project.run("--keep-runs", 0, "train.py")
+    assert len(ids(project)) == 1
+
+
+def test_a_run_on_another_machine_is_left_alone_until_it_is_long_silent(project):
+    project.run(project.script())
+    (foreign,) = ids(project)
+    edit_record(
+        project, foreign, lambda r: (r.update(outcome=None), r["launcher"].update(host="b", boot_id="b"))
+    )
+    project.run("--keep-runs", 0, "train.py")
+    assert project.show(foreign)["status"] == "running"
+    assert project.run("stop", foreign).is_one_message(125, "is on b")
+    folder = project.state / "runs" / foreign
+    for path in (folder, *folder.rglob("*")):
+        os.utime(path, (0, time.time() - 31 * 86400))
+    project.run("--keep-runs", 0, "train.py")
+    assert foreign not in ids(project)
+
+
+def test_stop_never_signals_a_process_that_took_over_the_pid(project):
+    project.run(project.script())
+    bystander = project.start("600", program=("sleep",))
+    edit_record(
+        project, ids(project)[0], lambda r: (r.update(outcome=None), r["launcher"].update(pid=bystander.pid))
+    )
+    assert "had ended: lost" in project.run("stop", "last").out
+    assert bystander.poll() is None
+
+
+def test_damaged_and_newer_records_are_passed_over_and_kept(project):
+    for _ in range(3):
+        project.run(project.script())
+    sound, damaged, newer = ids(project)
+    (project.state / "runs" / damaged / "run.json").write_text('{"format": 1, "na')
+    edit_record(project, newer, lambda record: record.update(format=2))
+    assert ids(project) == [sound]
+    assert project.run("runs").err.count("passing over") == 2
+    assert project.run("show", newer).is_one_message(2, "upgrade")
+    project.run("--keep-runs", 0, "train.py")
+    assert {damaged, newer} < {path.name for path in (project.state / "runs").iterdir()}
+
+
+def test_nodes_that_share_a_home_never_write_the_same_file(project):
+    words = [
+        "--nnodes",
+        2,
+        "--master-port",
+        free_port(),
+        "--tee",
+        1,
+        "--log-dir",
+        "logs",
+        project.script("print(RANK)"),
+    ]
+    for node in [project.start("--node-rank", rank, "--rdzv-id", "same", *words) for rank in (0, 1)]:
+        assert project.finish(node).code == 0
+    for root in (project.state, project.path / "logs"):
+        assert sorted(file.read_text() for file in root.rglob("stdout.log")) == ["0\n", "1\n"]
+
+
+def test_a_state_folder_that_cannot_be_written_costs_one_warning(project):
+    project.state.write_text("a file")
+    result = project.run("--nproc-per-node", 2, "-r", 1, project.script("print('ran')"))
+    assert (result.code, result.out, result.err.count("\n")) == (0, "ran\nran\n", 1)
+    assert "GLAUNCH_HOME" in result.err
+
+
+def test_a_record_that_is_removed_under_a_running_job_does_not_end_it(project):
+    job = project.start(project.script("ready(); await_mark('go'); print('ran')"))
+    project.await_ready(1)
+    wait_for(lambda: project.show()["attempts"])
+    project.state.rename(project.base / "elsewhere")
+    project.write("go")
+    result = project.finish(job)
+    assert (result.code, result.out) == (0, "ran\n")
+
+
+def test_state_defaults_to_the_xdg_folder(project):
+    project.run(project.script(), env={"GLAUNCH_HOME": "", "XDG_STATE_HOME": str(project.base / "xdg")})
+    assert len(list(project.base.glob("xdg/glaunch/runs/*/run.json"))) == 1
+
+
+def test_secrets_reach_the_worker_and_nothing_that_is_stored_or_reported(project):
+    project.write(
+        "glaunch.toml", '[env]\nWANDB_API_KEY = "SECRET-in-file"\nPROXY = "http://me:SECRET-in-url@proxy"'
+    )
+    script = project.script("""
+        text = repr([sys.argv, [os.environ[name] for name in ("WANDB_API_KEY", "PROXY", "HF_TOKEN", "DB_PASSWORD")]])
+        print(text)
+        json.dump({"message": {"message": text}}, open(os.environ["TORCHELASTIC_ERROR_FILE"], "w"))
+        sys.exit(1)
+    """)
+    words = [
+        "-v",
+        "--env=HF_TOKEN=SECRET-in-flag",
+        script,
+        "--api-key",
+        "SECRET-in-arg",
+        "--max-tokens",
+        "12345678",
+    ]
+    env = {"DB_PASSWORD": "SECRET-inherited"}
+    result = project.run(*words, env=env)
+    assert result.out.count("SECRET") == 5
+    reports = [
+        ["--dry-run", *words],
+        ["--dry-run", "--json", *words],
+        ["config", *words],
+        ["show", "--json"],
+        ["logs"],
+    ]
+    texts = [project.run(*report, env=env).out for report in reports]
+    assert all("***" in text and "12345678" in text for text in texts)
+    texts += [result.err, *(file.read_text() for file in project.state.rglob("*") if file.is_file())]
+    assert not [text for text in texts if "SECRET" in text]
+
+
+def test_which_names_look_secret():
+    secret = (
+        "HF_TOKEN AWS_SECRET_ACCESS_KEY WANDB_API_KEY PGPASSWORD GITHUB_PAT --hub_token apiKey db.password"
+    )
+    plain = "TOKENIZERS_PARALLELISM SSH_AUTH_SOCK PWD --max-tokens --eos-token --token-type --password-file KEYBOARD"
+    assert [name for name in f"{secret} {plain}".split() if looks_secret(name)] == secret.split()
+
+
+def test_a_name_cannot_steer_the_terminal(project):
+    project.run("--name", "\x1b[2J[red]x", project.script())
+    assert "\\x1b[2J[red]x" in project.run("runs").out
+
+
+def test_a_closed_pipe_ends_logs_quietly(project):
+    project.run(project.script("for n in range(100_000): print(n)"))
+    result = project.run("-c", f"{GLAUNCH} logs | head -1", program=("sh",))
+    assert (result.out, result.err) == ("0\n", "")

@@ -1,0 +1,172 @@
+"""A throwaway project in which tests run the real command."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+import textwrap
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(sysconfig.get_path("scripts"))
+GLAUNCH = str(BIN / "glaunch")
+DEADLINE = int(os.environ.get("GLAUNCH_TEST_DEADLINE", "120"))
+_PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "TMPDIR")
+
+# What every worker script of the tests can use.
+PRELUDE = """\
+import json, os, signal, subprocess, sys, time
+RANK = int(os.environ["RANK"])
+ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+def mark(name): open(name, "w").close()
+def await_mark(*names):
+    while not all(map(os.path.exists, names)): time.sleep(0.01)
+def ready(): mark(f"ready{RANK}")
+def linger(): time.sleep(600)
+"""
+
+
+def wait_for(condition, what="the condition"):
+    deadline = time.monotonic() + DEADLINE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Result:
+    def __init__(self, code, stdout, stderr):
+        self.code, self.stdout, self.stderr = code, stdout or b"", stderr or b""
+        self.out, self.err = self.stdout.decode(errors="replace"), self.stderr.decode(errors="replace")
+
+    def __repr__(self):
+        return f"<exit {self.code}, stdout {self.out[-2000:]!r}, stderr {self.err[-2000:]!r}>"
+
+    @property
+    def lines(self):
+        return sorted(self.out.splitlines())
+
+    @property
+    def json(self):
+        assert self.code == 0, self
+        return json.loads(self.out)
+
+    def is_one_message(self, code, *parts):
+        """Asserts the shape of a refusal."""
+        assert self.code == code, self
+        assert self.out == "", self
+        assert self.err.startswith("glaunch: error: "), self
+        assert self.err.count("\n") == 1, self
+        for part in parts:
+            assert part in self.err, self
+        return True
+
+
+class Project:
+    def __init__(self, base):
+        self.base = base
+        self.path = base / "project"
+        (self.path / ".git").mkdir(parents=True)
+        self.state = base / "state"
+        self.site = base / "site"
+        self.env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | {
+            "HOME": str(base / "home"),
+            "GLAUNCH_HOME": str(self.state),
+            "LANG": "C.UTF-8",
+            "PYTHONPATH": str(self.site),
+            "TEST_PROJECT": str(base),
+            "TMPDIR": str(base),
+        }
+        self._started = []
+
+    def write(self, name, content=""):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+        return name
+
+    def script(self, code="", name="train.py"):
+        return self.write(name, PRELUDE + textwrap.dedent(code))
+
+    def install(self, distribution, entry_points, **modules):
+        """Lay out a distribution as an installer does."""
+        info = self.site / f"{distribution.replace('-', '_')}-1.2.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.2\n")
+        lines = [f"{name} = {target}\n" for name, target in entry_points.items()]
+        (info / "entry_points.txt").write_text("[glaunch]\n" + "".join(lines))
+        for name, code in modules.items():
+            (self.site / f"{name}.py").write_text(textwrap.dedent(code))
+
+    def start(self, *words, program=(GLAUNCH,), env=None, cwd="", **options):
+        options = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            **options,
+        }
+        process = subprocess.Popen(
+            [*program, *map(str, words)], cwd=self.path / cwd, env=self.env | (env or {}), **options
+        )
+        self._started.append(process)
+        return process
+
+    def finish(self, process, input=None):
+        stdout, stderr = process.communicate(input, timeout=DEADLINE)
+        return Result(process.returncode, stdout, stderr)
+
+    def run(self, *words, input=None, **options):
+        if input is not None:
+            options["stdin"] = subprocess.PIPE
+        return self.finish(self.start(*words, **options), input)
+
+    def python(self, code, **options):
+        return self.run("-c", textwrap.dedent(code), program=(sys.executable,), **options)
+
+    def plan(self, *words, **options):
+        return self.run("--dry-run", "--json", *words, **options).json
+
+    def show(self, run="last"):
+        return self.run("show", run, "--json").json
+
+    def has(self, *names):
+        return all((self.path / name).exists() for name in names)
+
+    def await_marks(self, *names):
+        wait_for(lambda: self.has(*names), names)
+
+    def await_ready(self, ranks):
+        self.await_marks(*(f"ready{rank}" for rank in range(ranks)))
+
+    def processes(self):
+        """Every living process that descends from this project's commands, wherever it has moved."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TEST_PROJECT") == str(self.base) and process.status() != "zombie":
+                    found.append(process)
+        return found
+
+    def close(self):
+        for process in self._started:
+            if process.poll() is None:
+                process.kill()
+            with process:
+                pass
+        _, left = psutil.wait_procs(self.processes(), timeout=5)
+        left = [process for process in left if process in self.processes()]
+        for process in left:
+            process.kill()
+        assert not left, f"processes were left behind: {left}"
