@@ -17,9 +17,9 @@ from glaunch.plan.ports import HeldPort
 from glaunch.provider import Provider, Request
 from glaunch.registry.registry import Registry, blamed_on, wrong_result
 from glaunch.runs.outcome import Outcome
-from glaunch.runs.record import Record, record_folder
+from glaunch.runs.record import Record
 from glaunch.runs.retention import remove_old_records
-from glaunch.runs.storage import new_run_id
+from glaunch.runs.storage import new_run_id, record_folder
 from glaunch.supervise.supervisor import supervise
 
 

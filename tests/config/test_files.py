@@ -33,6 +33,7 @@ def values(project, *words, **options):
         b"\xfe\xff" + CLEAN.encode("utf-16-be"),
         CLEAN.encode("utf-16-le"),
         CLEAN.encode("utf-32"),
+        CLEAN.replace(" ", "\u00a0").encode(),
         CLEAN.encode().replace("# Größe".encode(), "# 大小".encode("gbk")),
         CLEAN.replace("= 2", '= "2"').replace("true", '"True"').encode(),
         CLEAN.replace("= 2", "= 2.0").replace("nproc-per-node", "nproc_per_node").encode(),
@@ -51,6 +52,11 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(project, saved):
     clean = values(project, "clean.toml")
     assert (clean["args"][1], clean["nproc-per-node"], clean["env.LEVEL"]) == ("3e-4", 2, "1")
     assert values(project, "saved.toml") == clean
+
+
+def test_text_reaches_the_worker_in_an_ascii_locale(project):
+    project.write("run.toml", 'script = "echo"\nno-python = true\nargs = ["größe"]\nrole = "é"\ntee = 1')
+    assert project.run("run.toml", env={"LC_ALL": "C", "PYTHONUTF8": "0"}).out == "[é0]:größe\n"
 
 
 def test_each_source_beats_the_next(project):

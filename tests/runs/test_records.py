@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import time
 
 import pytest
@@ -17,6 +18,7 @@ def edit_record(project, run_id, change):
     record = json.loads(path.read_text())
     change(record)
     path.write_text(json.dumps(record))
+    shutil.rmtree(project.state / "ended")
 
 
 def test_a_record_holds_command_plan_attempts_logs_and_outcome(project):
@@ -98,7 +100,7 @@ def test_old_records_go_but_a_running_jobs_stays(project, cap):
     running.kill()
     project.finish(running)
     project.run("--keep-runs", 0, "train.py")
-    assert len(ids(project)) == 1
+    assert len(ids(project)) == len(list((project.state / "ended").iterdir())) == 1
 
 
 def test_a_run_on_another_machine_is_left_alone_until_it_is_long_silent(project):

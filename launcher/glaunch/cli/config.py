@@ -31,7 +31,7 @@ def config(words: list[str]) -> None:
         print_json({"format": 1, "files": resolved.paths, "settings": settings})
         return
     given_first = sorted(settings.items(), key=lambda item: item[1]["source"] == "default")
-    rows = [(key, _spelt(key, entry["value"]), entry["source"]) for key, entry in given_first]
+    rows = [(key, spelt(key, entry["value"]), entry["source"]) for key, entry in given_first]
     print_table(("SETTING", "VALUE", "FROM"), rows)
 
 
@@ -71,11 +71,13 @@ def _entry(name: str, value: object, given: Given | None) -> dict[str, Any]:
     return {"value": masked(name, value), "source": given.place if given else "default"}
 
 
-def _spelt(key: str, value: Any) -> str | None:
-    if value in (None, "", []):
+def spelt(key: str, value: Any) -> str | None:
+    if value in (None, "", [], ()):
         return None
     if key == "nnodes":
         return ":".join(map(str, dict.fromkeys(value)))
-    if key.endswith("-size") and isinstance(value, int) and value % (1 << 20) == 0:
+    if key.endswith("size") and isinstance(value, int) and value % (1 << 20) == 0:
         return f"{value >> 20}MB"
+    if key.replace("_", "-") == "signals-to-handle":
+        return ",".join(value)
     return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | Mapping) else str(value)

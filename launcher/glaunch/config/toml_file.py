@@ -18,6 +18,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _UNDECODED = "[\udc80-\udcff]"
+_MOST_REPAIRS = 100
 
 
 def read_text(path: str) -> str:
@@ -45,12 +46,16 @@ def parse(text: str, path: str) -> dict[str, Any]:
     else:
         import tomli as tomllib
 
-    try:
-        document = tomllib.loads(text, parse_float=WrittenFloat)
-    except RecursionError:
-        raise UsageError(f"{path}: lists or tables are nested too deeply.") from None
-    except ValueError as error:
-        raise UsageError(_explain(str(error), text, path)) from None
+    for repairs_left in range(_MOST_REPAIRS, -1, -1):
+        try:
+            document = tomllib.loads(text, parse_float=WrittenFloat)
+            break
+        except RecursionError:
+            raise UsageError(f"{path}: lists or tables are nested too deeply.") from None
+        except ValueError as error:
+            if not (repairs_left and (repaired := _with_plain_space(str(error), text))):
+                raise UsageError(_explain(str(error), text, path)) from None
+            text = repaired
     # Another encoding is harmless in a comment. In a value it would be a silent misreading.
     if not text.isascii() and re.search(r"\\udc[89a-f]", repr(document)):
         lines = enumerate(text.split("\n"), 1)
@@ -78,6 +83,18 @@ def line_of(text: str, table: tuple[str, ...], key: str) -> int | None:
 
 def _dotted(name: str) -> tuple[str, ...]:
     return tuple(part.strip(" \t\"'") for part in name.split("."))
+
+
+def _with_plain_space(problem: str, text: str) -> str | None:
+    """Text copied from a web page has no-break spaces. Replace those that the parser stumbled on."""
+    if len(text) > SIZE_LIMIT // 16 or not (place := re.search(r"at line (\d+), column (\d+)", problem)):
+        return None
+    lines = text.split("\n")
+    row, column = int(place[1]) - 1, int(place[2]) - 1
+    if (rest := lines[row][column:].lstrip("\u00a0\u202f\u200b\u3000")) == lines[row][column:]:
+        return None
+    lines[row] = f"{lines[row][:column]} {rest}"
+    return "\n".join(lines)
 
 
 def _explain(problem: str, text: str, path: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from glaunch import messages
+from glaunch.encoding import as_bytes
 from glaunch.errors import reason
 from glaunch.masking import MASK
 from glaunch.runs.log_parts import part_name
@@ -63,7 +64,7 @@ class RotatingLog:
     ) -> None:
         self._folder, self._stream, self._trouble = folder, stream, trouble
         self._part_size = max(limit // 3, 256)
-        self._secrets = sorted(map(os.fsencode, secrets), key=len, reverse=True)
+        self._secrets = sorted(map(as_bytes, secrets), key=len, reverse=True)
         self._withheld = b""
         self._part = self._size = 0
         self._file = LogFile(self._path(0), trouble)
@@ -120,7 +121,7 @@ class FilteredLines:
 
     def __init__(self, file: LogFile, needles: Sequence[str], prefix: bytes) -> None:
         self._file = file
-        self._needles = [os.fsencode(needle) for needle in needles]
+        self._needles = [as_bytes(needle) for needle in needles]
         self._prefix = prefix
         self._unfinished = bytearray()
 

@@ -2,6 +2,7 @@
 
 import os
 
+from glaunch.encoding import as_bytes
 from glaunch.messages import wants_colour
 
 _COLOURS = (36, 33, 35, 32, 34, 96, 93, 95, 92, 94)
@@ -14,10 +15,10 @@ def rank_prefix(rank: int, world_size: int, fd: int) -> bytes:
 def tee_prefix(role: str, rank: int, local_rank: int) -> bytes:
     """torchrun's prefix."""
     if not (template := os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")):
-        return os.fsencode(f"[{role}{local_rank}]:")
+        return as_bytes(f"[{role}{local_rank}]:")
     from string import Template
 
-    return os.fsencode(Template(template).safe_substitute(role_name=role, rank=rank, local_rank=local_rank))
+    return as_bytes(Template(template).safe_substitute(role_name=role, rank=rank, local_rank=local_rank))
 
 
 def coloured(prefix: bytes, rank: int, fd: int) -> bytes:

@@ -42,9 +42,9 @@ class Routing:
             for worker in self._plan.workers:
                 self._make_folder(worker_folder(root, number, worker), root)
         for fd, name in enumerate(STREAMS, 1):
-            if (root := self.error_folder) and self._needles(fd):
-                path = f"{attempt_folder(root, number)}/filtered_{name}.log"
-                self._filtered[fd] = LogFile(path, self._troubles[root])
+            if (folder := self.error_folder) and self._needles(fd):
+                path = f"{attempt_folder(folder, number)}/filtered_{name}.log"
+                self._filtered[fd] = LogFile(path, self._troubles[folder])
                 self._filtered[fd].touch()
 
     def connect(

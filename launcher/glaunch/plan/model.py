@@ -9,6 +9,8 @@ from glaunch.masking import masked
 
 @dataclass(frozen=True, kw_only=True)
 class Worker:
+    """One process of the job."""
+
     rank: int
     local_rank: int
     node_rank: int
@@ -19,6 +21,8 @@ class Worker:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """This node's share of the job."""
+
     world_size: int
     workers: tuple[Worker, ...]
     """The workers of this node, by local rank."""

@@ -55,7 +55,7 @@ def _section(listing: bytes, group: str) -> Iterator[tuple[str, str]]:
     if header.encode() not in listing:
         return
     inside = False
-    for line in map(str.strip, listing.decode("utf-8-sig", "replace").splitlines()):
+    for line in map(str.strip, listing.decode("utf-8", "replace").splitlines()):
         if line.startswith("["):
             inside = line == header
         elif inside and "=" in line and not line.startswith(("#", ";")):

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from glaunch import messages
 from glaunch.errors import UsageError
 from glaunch.runs.log_parts import STREAMS, part_name, part_numbers
-from glaunch.runs.run import DAMAGED, Run, stored, stored_plan
+from glaunch.runs.run import Run, stored, stored_plan
+from glaunch.runs.storage import DAMAGED
 
 _CHUNK = 1 << 20
 _QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.25

@@ -23,6 +23,8 @@ class WorkerExit:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
+    """How a run ended."""
+
     run_id: str
     status: str
     """`succeeded`, `failed`, `stopped` (by a signal) or `timed-out`."""

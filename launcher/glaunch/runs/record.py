@@ -12,10 +12,7 @@ from glaunch.errors import reason
 from glaunch.masking import masked, masked_words, scrubbed
 from glaunch.runs import liveness, storage
 from glaunch.runs.outcome import Outcome, WorkerExit
-
-
-def record_folder(run_id: str) -> str:
-    return os.path.join(storage.runs_folder(), run_id)
+from glaunch.runs.retention import note_ended
 
 
 class Record:
@@ -29,7 +26,7 @@ class Record:
     ) -> None:
         self.run_id = run_id
         self.secrets = secrets
-        self.folder: str | None = record_folder(run_id)
+        self.folder: str | None = storage.record_folder(run_id)
         """`None` if the state folder cannot be written."""
         self._lock: int | None = None
         self._warned = False
@@ -107,9 +104,9 @@ class Record:
 
     def finish(self, outcome: Outcome, error: str | None = None) -> None:
         self._document.update(ended=time.time(), outcome=asdict(outcome), error=scrubbed(error, self.secrets))
-        if self.folder:
-            self._document["disk_bytes"] = storage.disk_use(self.folder)
         self._save()
+        if self.folder:
+            note_ended(self.run_id)
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None

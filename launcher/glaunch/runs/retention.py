@@ -11,15 +11,32 @@ _DAY = 86400
 _FOREIGN_PATIENCE = 30 * _DAY
 
 
+def note_ended(run_id: str) -> None:
+    """Leave an empty file whose name says when the run ended and how large its record is.
+
+    One listing then tells a launch what a hundred records would. Without the note, the record is read.
+    """
+    size = storage.disk_use(storage.record_folder(run_id))
+    with suppress(OSError):
+        os.makedirs(_notes_folder(), 0o700, exist_ok=True)
+        open(f"{_notes_folder()}/{run_id}-{time.time_ns()}-{size}", "xb").close()
+
+
 def remove_old_records(keep_runs: int, keep_size: int) -> None:
     """Remove the records of ended runs, the oldest first, until the rest fit. A running job's stays."""
     root = storage.runs_folder()
-    ended = [found for run_id in storage.stored_run_ids() if (found := _ended(f"{root}/{run_id}"))]
+    notes = _notes()  # Listed first, so that a note without a record is a stale one.
+    run_ids = set(storage.stored_run_ids())
+    ended = [(found, name) for name in run_ids if (found := notes.get(name) or _ended(f"{root}/{name}"))]
     used = 0
-    for count, (_, size, folder) in enumerate(sorted(ended, reverse=True), 1):
+    for count, ((_, size), run_id) in enumerate(sorted(ended, reverse=True), 1):
         used += size
         if count > keep_runs or used > keep_size:
-            storage.remove_tree(folder)
+            storage.remove_tree(f"{root}/{run_id}")
+            run_ids.remove(run_id)
+    for run_id in notes.keys() - run_ids:
+        with suppress(OSError):
+            os.unlink("{}/{}-{}-{}".format(_notes_folder(), run_id, *notes[run_id]))
 
 
 def remove_old_attempts(folder: str, sizes: dict[int, int], limit: int) -> None:
@@ -30,23 +47,35 @@ def remove_old_attempts(folder: str, sizes: dict[int, int], limit: int) -> None:
         storage.remove_tree(f"{folder}/attempt_{oldest}")
 
 
-def _ended(folder: str) -> tuple[float, int, str] | None:
-    """When the run ended, its size and its folder; `None` for a record that has to stay."""
+def _notes_folder() -> str:
+    return f"{storage.state_folder()}/ended"
+
+
+def _notes() -> dict[str, tuple[int, int]]:
+    notes = {}
+    with suppress(OSError):
+        for name in os.listdir(_notes_folder()):
+            with suppress(ValueError):
+                run_id, ended, size = name.split("-")
+                notes[run_id] = (int(ended), int(size))
+    return notes
+
+
+def _ended(folder: str) -> tuple[int, int] | None:
+    """When the run ended, in nanoseconds, and its size; `None` for a record that has to stay."""
+    patience = 0
     try:
         document = storage.read_document(f"{folder}/run.json")
-        if document["outcome"]:
-            return float(document["ended"]), int(document["disk_bytes"]), folder
-        patience = 0
-        if liveness.is_alive(folder, document["launcher"]):
+        if not document["outcome"] and liveness.is_alive(folder, document["launcher"]):
             if liveness.shares_kernel(document["launcher"]):
                 return None
             patience = _FOREIGN_PATIENCE
     except storage.NewerFormatError:
         return None
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        patience = _DAY  # Damaged, or still being made.
+    except storage.DAMAGED:
+        patience = _DAY  # It may also be in the making.
     written = _last_write(folder)
-    return (written, storage.disk_use(folder), folder) if time.time() - written >= patience else None
+    return (int(written * 1e9), storage.disk_use(folder)) if time.time() - written >= patience else None
 
 
 def _last_write(folder: str) -> float:

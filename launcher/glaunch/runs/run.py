@@ -8,10 +8,7 @@ from glaunch import messages
 from glaunch.errors import UsageError, reason, suggestion
 from glaunch.runs import liveness, storage
 from glaunch.runs.outcome import Outcome, outcome_from
-from glaunch.runs.record import record_folder
-
-DAMAGED = (OSError, ValueError, KeyError, TypeError, RecursionError)
-"""What reading a record can raise."""
+from glaunch.runs.storage import DAMAGED, record_folder
 
 
 class Run:

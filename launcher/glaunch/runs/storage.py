@@ -7,6 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 FORMAT = 1
+DAMAGED = (OSError, ValueError, KeyError, TypeError, RecursionError)
+"""What reading a record can raise."""
 _ID_LETTERS = "23456789abcdefghjkmnpqrstuvwxyz"
 _ID_LENGTH = 8
 
@@ -20,6 +22,10 @@ def state_folder() -> str:
 
 def runs_folder() -> str:
     return os.path.join(state_folder(), "runs")
+
+
+def record_folder(run_id: str) -> str:
+    return os.path.join(runs_folder(), run_id)
 
 
 def new_run_id() -> str:

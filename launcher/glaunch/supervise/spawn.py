@@ -5,6 +5,8 @@ import resource
 import subprocess
 from collections.abc import Mapping, Sequence
 
+from glaunch.encoding import as_bytes
+
 
 class Spawner:
     """Uses `vfork`, which is several times quicker than `fork` but cannot run code in the child.
@@ -24,8 +26,8 @@ class Spawner:
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
         try:
             worker = subprocess.Popen(
-                argv,
-                env=self._environment | {os.fsencode(name): os.fsencode(text) for name, text in env.items()},
+                list(map(as_bytes, argv)),
+                env=self._environment | {as_bytes(name): as_bytes(text) for name, text in env.items()},
                 stdin=None if has_input else subprocess.DEVNULL,
                 stdout=outputs[0],
                 stderr=outputs[1],

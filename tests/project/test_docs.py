@@ -1,0 +1,69 @@
+"""The manual's examples run, its links lead somewhere, and its generated page is current."""
+
+import re
+import runpy
+import textwrap
+
+import pytest
+
+from glaunch import hookspecs
+from glaunch.registry.registry import HOOKS
+from support.project import BIN, ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"(?:<!-- (file|not run): ([^\n]*) -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
+
+
+def examples(page):
+    return [
+        block for block in BLOCK.findall(page.read_text()) if block[0] != "not run" and block[2] != "text"
+    ]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples_run(project, page):
+    """A `console` block shows some of the lines that its command prints."""
+    project.script("print('training')")
+    (project.path / "examples").symlink_to(ROOT / "examples")
+    project.env["PATH"] = f"{BIN}:{project.env['PATH']}"
+    for marker, name, language, code in examples(page):
+        if marker == "file":
+            project.write(name, code)
+            continue
+        assert language in ("python", "sh", "console")
+        command, *shown = code.removeprefix("$ ").splitlines() if language == "console" else [code]
+        result = (
+            project.python(code) if language == "python" else project.run("-ec", command, program=("bash",))
+        )
+        assert result.code == 0, (code, result)
+        printed = [line.split() for line in result.out.splitlines()]
+        assert [line for line in shown if line.split() not in printed] == [], result
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_each_hooks_sample_works_and_the_manual_lists_it(project, hook):
+    sample = textwrap.dedent(BLOCK.search(getattr(hookspecs, hook).__doc__)[4])
+    plugin = project.write("sample.py", sample)
+    assert hook in project.run("plugins", "--json", "-p", plugin).json["plugins"][-1]["hooks"]
+    name = re.search(r'name = "(\w+)"', sample)
+    choice = [{"glaunch_provider": "--on"}.get(hook, hook.replace("glaunch_", "--")), name[1]] if name else []
+    result = project.run("-p", plugin, *choice, "--nproc-per-node", 2, project.script())
+    assert (result.code, result.err) == (0, "")
+    assert f"`{hook}`" in (ROOT / "docs/plugins.md").read_text()
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())
+    ]
+    assert links
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), (page, link)
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower(), (page, link)
+
+
+def test_the_settings_page_is_current():
+    generator = runpy.run_path(str(ROOT / "scripts/write_reference.py"))
+    assert generator["PAGE"].read_text() == generator["page"](), "run scripts/write_reference.py"
