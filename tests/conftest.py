@@ -1,9 +1,13 @@
+import functools
+import json
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from support.project import Project
+from glaunch.host.machine_file import read_machine
+from support.project import ROOT, Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -15,6 +19,27 @@ def project(tmp_path):
     made = Project(tmp_path)
     yield made
     made.close()
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Recordings that are too large, or not ours, to keep in the repository."""
+    folder = Path(os.environ.get("GLAUNCH_TEST_DATA", ROOT.parent / "shared/data"))
+    if not folder.is_dir():
+        pytest.skip(f"{folder} is absent; set GLAUNCH_TEST_DATA to the folder of recordings")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def recorded(shared_data):
+    """Gives a recorded machine's `Host` and its expected values."""
+
+    @functools.cache
+    def read(name):
+        expected = json.loads((shared_data / f"machines/{name}.expected.json").read_text())
+        return read_machine(str(shared_data / "machines" / expected["file"])), expected
+
+    return read
 
 
 @pytest.hookimpl(wrapper=True)

@@ -36,6 +36,7 @@ def workers_view(project, launcher, commands, env, ignore=()):
     shutil.rmtree(seen, ignore_errors=True)
     seen.mkdir()
     port = str(free_port())
+    env = {"GLAUNCH_AFFINITY": "none", **env}
     nodes = [
         project.start(*shlex.split(c.replace("PORT", port)), program=(launcher,), env=env) for c in commands
     ]
@@ -101,6 +102,18 @@ def test_workers_see_what_they_see_under_torchrun(project, command, env):
     theirs, ours = (workers_view(project, launcher, [command], env) for launcher in (TORCHRUN, GLAUNCH))
     assert theirs
     assert ours == theirs
+
+
+def test_binding_adds_only_thread_counts_and_its_own_variable(project):
+    project.write("probe.py", PROBE)
+    command, env = ["--nproc-per-node 2 probe.py"], {"GLAUNCH_AFFINITY": "numa"}
+    theirs, ours = (workers_view(project, launcher, command, env)["0.0"] for launcher in (TORCHRUN, GLAUNCH))
+    changed = {
+        name for name in {*ours["env"], *theirs["env"]} if ours["env"].get(name) != theirs["env"].get(name)
+    }
+    assert changed | {"OMP_NUM_THREADS", "GLAUNCH_BOUND_CPUS"} == {
+        *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "GLAUNCH_BOUND_CPUS")
+    }
 
 
 def test_run_path(project):

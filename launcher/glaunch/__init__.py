@@ -9,52 +9,85 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 
 _HOMES = {
+    "Affinity": "placement.api",
+    "Binding": "placement.api",
+    "Device": "host.model",
     "GlaunchError": "errors",
+    "Grid": "worker.grid",
+    "Host": "host.model",
     "Job": "config.job",
     "Launch": "provider",
     "LogChunk": "runs.log_reader",
+    "Node": "placement.node",
     "Outcome": "runs.outcome",
+    "Place": "placement.api",
     "Plan": "plan.model",
     "Provider": "provider",
     "Request": "provider",
     "Run": "runs.run",
+    "Topology": "placement.api",
     "UsageError": "errors",
     "Worker": "plan.model",
     "WorkerExit": "runs.outcome",
+    "WorkerInfo": "worker.info",
+    "bind_cpu": "worker.binding",
+    "format_cpu_list": "host.cpu_lists",
     "hookimpl": "hookspecs",
     "launch": "python_launch",
+    "parse_cpu_list": "host.cpu_lists",
     "warn": "messages",
+    "worker_info": "worker.info",
 }
 
 __all__ = [
+    "Affinity",
+    "Binding",
+    "Device",
     "GlaunchError",
+    "Grid",
+    "Host",
     "Job",
     "Launch",
     "LogChunk",
+    "Node",
     "Outcome",
+    "Place",
     "Plan",
     "Provider",
     "Request",
     "Run",
+    "Topology",
     "UsageError",
     "Worker",
     "WorkerExit",
+    "WorkerInfo",
+    "bind_cpu",
+    "format_cpu_list",
     "hookimpl",
     "launch",
+    "parse_cpu_list",
     "warn",
+    "worker_info",
 ]
 
 if TYPE_CHECKING:
     from glaunch.config.job import Job
     from glaunch.errors import GlaunchError, UsageError
     from glaunch.hookspecs import hookimpl
+    from glaunch.host.cpu_lists import format_cpu_list, parse_cpu_list
+    from glaunch.host.model import Device, Host
     from glaunch.messages import warn
+    from glaunch.placement.api import Affinity, Binding, Place, Topology
+    from glaunch.placement.node import Node
     from glaunch.plan.model import Plan, Worker
     from glaunch.provider import Launch, Provider, Request
     from glaunch.python_launch import launch
     from glaunch.runs.log_reader import LogChunk
     from glaunch.runs.outcome import Outcome, WorkerExit
     from glaunch.runs.run import Run
+    from glaunch.worker.binding import bind_cpu
+    from glaunch.worker.grid import Grid
+    from glaunch.worker.info import WorkerInfo, worker_info
 else:
 
     def __getattr__(name: str) -> object:
@@ -62,7 +95,8 @@ else:
             raise AttributeError(f"module 'glaunch' has no attribute {name!r}")
         from importlib import import_module
 
-        return getattr(import_module(f"glaunch.{_HOMES[name]}"), name)
+        globals()[name] = found = getattr(import_module(f"glaunch.{_HOMES[name]}"), name)
+        return found
 
-    def __dir__() -> list[str]:
+    def __dir__() -> "list[str]":
         return [*__all__, "__version__"]

@@ -1,5 +1,7 @@
 """Expected failures, each shown as one message, and the exit codes that go with them."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 BAD_INPUT = 2

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
     from glaunch.config.job import Job
+    from glaunch.placement.api import Affinity, Topology
     from glaunch.plan.model import Worker
     from glaunch.provider import Provider
 
@@ -61,6 +62,54 @@ def glaunch_provider(settings: Any) -> Provider | Iterable[Provider] | None:
     @glaunch.hookimpl
     def glaunch_provider():
         return Polite()
+    ```
+    """
+
+
+@hookspec
+def glaunch_affinity(job: Job, settings: Any) -> Affinity | Iterable[Affinity] | None:
+    """Give one or more policies for binding workers, which `--affinity NAME` chooses from.
+
+    ```python
+    import glaunch
+
+    class OneCpuEach(glaunch.Affinity):
+        name = "single"
+
+        def bind(self, node):
+            cpus = node.host.usable_cpus
+            return [glaunch.Binding(cpus=[cpus[rank % len(cpus)]], threads=1) for rank in range(node.local_size)]
+
+    @glaunch.hookimpl
+    def glaunch_affinity():
+        return OneCpuEach()
+    ```
+    """
+
+
+@hookspec
+def glaunch_topology(job: Job, settings: Any) -> Topology | Iterable[Topology] | None:
+    """Give one or more parallel layouts, which `--topology NAME` chooses from.
+
+    ```python
+    import glaunch
+
+    class ByNode(glaunch.Topology):
+        name = "hybrid"
+
+        def place(self, node):
+            return [
+                glaunch.Place(
+                    coords={"replica": node.node_rank, "shard": shard},
+                    groups={"replica": range(shard, node.world_size, node.local_size), "shard": node.ranks},
+                    mesh_axes=("replica", "shard"),
+                )
+                for shard in range(node.local_size)
+            ]
+
+    @glaunch.hookimpl
+    def glaunch_topology():
+        return ByNode()
     ```
     """
 

@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glaunch import messages
 from glaunch.config.job import WITHOUT_EFFECT
@@ -21,6 +21,9 @@ from glaunch.runs.record import Record
 from glaunch.runs.retention import remove_old_records
 from glaunch.runs.storage import new_run_id, record_folder
 from glaunch.supervise.supervisor import supervise
+
+if TYPE_CHECKING:
+    from glaunch.host.model import Host
 
 
 class _Terminated(KeyboardInterrupt):
@@ -51,6 +54,10 @@ class PreparedLaunch:
         if not isinstance(self._request, Request):
             raise wrong_result(self._owner, "prepare", self._request, "a glaunch.Request")
 
+    @property
+    def host(self) -> "Host | None":
+        return self._request.plan.host if self._request.plan else None
+
     def plan_here(self) -> Plan:
         with _not_the_providers_fault():
             return plan_node(self.job, self.run_id, self._registry)
@@ -66,7 +73,7 @@ class PreparedLaunch:
         """The request, with the plan as the first attempt would have it."""
         if plan := self._request.plan:
             port = plan.master_port or 0
-            if plan.workers[0].rank == 0:
+            if plan.workers[0].rank == 0 and not (self.job.machine and port):
                 port = (held := HeldPort(plan.master_port)).number
                 held.release()
             folder = None if self.job.log_dir == os.devnull else plan.log_folder or record_folder(self.run_id)
@@ -76,6 +83,8 @@ class PreparedLaunch:
 
     def run(self, command: Sequence[str]) -> Outcome:
         """Submit the request. `command` is how the user asked for it, for the record."""
+        if self.job.machine:
+            raise UsageError("--machine plans for another machine, so it needs --dry-run.")
         with _interrupted_by_signals():
             settings = self._registry.settings_in_use()
             record = self._record = Record(self.run_id, self.job, command, settings, self._secrets())

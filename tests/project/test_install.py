@@ -1,22 +1,12 @@
 """glaunch as users get it: installed outside the checkout, without torch, on each supported Python."""
 
-import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from support.project import ROOT
-
-
-def find_python(version):
-    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    for candidate in (shutil.which(f"python{version}"), *pyenv.glob(f"versions/{version}.*/bin/python")):
-        if candidate and subprocess.run([candidate, "-c", ""], capture_output=True).returncode == 0:
-            return candidate
-    pytest.skip(f"Python {version} is not installed")
+from support.project import ROOT, find_python
 
 
 def pip(*words):

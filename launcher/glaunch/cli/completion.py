@@ -57,7 +57,9 @@ class Root(click.Group):
 def launch_stand_in(name: str) -> click.Command:
     """A command with the flags of a launch. It only ever completes them."""
     offers: dict[str, Callable[[], list[str]]] = {
-        "on": lambda: [source.name for source in installed_sources() if source.kind == "provider"],
+        "on": lambda: _installed("provider"),
+        "affinity": lambda: [*_installed("affinity"), "none"],
+        "topology": lambda: _installed("topology"),
         "preset": _presets,
         "nproc_per_node": lambda: ["auto", "cpu", "gpu"],
     }
@@ -82,6 +84,10 @@ def _offering(words: Callable[[], list[str]]) -> _Completer:
     return lambda ctx, param, start: [
         CompletionItem(w) for w in dict.fromkeys(words()) if w.startswith(start)
     ]
+
+
+def _installed(kind: str) -> list[str]:
+    return [source.name for source in installed_sources() if source.kind == kind]
 
 
 def _presets() -> list[str]:

@@ -57,7 +57,7 @@ def _plugin_settings(resolved: Resolved) -> dict[str, dict[str, Any]]:
     registry = Registry(resolved.job.plugin, tables)
     registry.load_general()
     for source in registry.enabled:
-        if source.name in (*tables, resolved.job.on):
+        if source.name in (*tables, resolved.job.on, resolved.job.affinity, resolved.job.topology):
             registry.require(source)
             registry.settings(source)
     return {

@@ -12,14 +12,14 @@ Usage: glaunch [OPTIONS] SCRIPT [ARGS]...
        glaunch RUN.toml [OPTIONS] [-- ARGS]
 Run a distributed PyTorch job. Every flag of torchrun works as it is."""
 _COMMON = {
-    "Run": ("nproc_per_node", "module", "python", "env", "max_restarts", "time_limit", "name"),
-    "Several nodes": ("nnodes", "node_rank", "master_addr"),
-    "Settings": ("preset", "dry_run", "help_all"),
+    "Run": ("nproc_per_node", "module", "python", "env", "max_restarts", "time_limit"),
+    "Place": ("nnodes", "node_rank", "master_addr", "affinity", "tp"),
+    "Check": ("dry_run", "help_all"),
 }
 _COMMANDS = """\
 Commands (each has its own --help):
   runs, show, logs, stop    Look at runs, or end one.
-  config, plugins           See the settings and plugins in effect.
+  host, config, plugins     See the machine, settings and plugins in effect.
   completion                Set up your shell's Tab key."""
 
 

@@ -25,8 +25,12 @@ def launch(words: list[str]) -> int:
     if "dry_run" not in arguments.switches:
         return prepared.run(["glaunch", *words]).exit_code
     from glaunch.cli.dry_run import print_dry_run
+    from glaunch.cli.printing import print_json
 
-    print_dry_run(prepared.dry_run(), as_json="json" in arguments.switches)
+    if "json" in arguments.switches:
+        print_json(prepared.dry_run())
+    else:
+        print_dry_run(prepared.dry_run(), prepared.host)
     return 0
 
 

@@ -37,7 +37,12 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]], 
             line.rstrip()
             line.truncate(width, overflow="ellipsis")
             console.print(line)
-    print(capture.get(), end="")
+    print_lines(capture.get())
+
+
+def print_lines(text: str) -> None:
+    for line in text.splitlines():
+        print(line.rstrip())
 
 
 def printable(value: object) -> str:

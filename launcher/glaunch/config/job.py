@@ -10,11 +10,16 @@ from glaunch.config.values import between, optional, switch, text, word
 PROGRAM = "Program"
 WORKERS = "Workers"
 NODES = "Nodes"
+PLACEMENT = "Placement"
+LAYOUT = "Parallel layout"
 STOPPING = "Restarting and stopping"
 OUTPUT = "Output"
 RECORDS = "Run records"
 SETTINGS = "Settings and plugins"
 NO_EFFECT = "Accepted for torchrun's sake, without effect"
+
+LAYOUT_KEYS = ("tp", "pp", "dp", "cp", "ep", "etp", "ffn_sp", "order", "start_port")
+_size = optional(between(1, 2**32))
 
 
 # fmt: off
@@ -72,6 +77,31 @@ class Job:
     local_addr: str | None = setting(
         None, optional(word), "HOST", "MASTER_ADDR where glaunch chooses the port; localhost if not given.",
         NODES, since=TORCHRUN)
+
+    affinity: str | None = setting(
+        None, optional(word), "POLICY", "How to bind workers: numa (the default) or none.", PLACEMENT)
+    numa_binding: str | None = setting(
+        None, optional(values.choice("node", "socket", "exclusive", "core-complex")), "MODE",
+        "Bind as torchrun does: node, socket, exclusive or core-complex.", PLACEMENT, since=TORCHRUN)
+    machine: str | None = setting(
+        None, optional(word), "FILE", "With --dry-run, plan for this recorded machine.", PLACEMENT,
+        is_path=True)
+
+    topology: str | None = setting(
+        None, optional(word), "NAME",
+        "The layout. The flags below imply parallel; naming it also reads TP_SIZE and its kin.", LAYOUT)
+    tp: int | None = setting(None, _size, "N", "Tensor-parallel size; likewise --pp, --cp, --ep.", LAYOUT)
+    pp: int | None = setting(None, _size, "N", "Pipeline-parallel size.", LAYOUT)
+    dp: int | None = setting(None, _size, "N", "Data-parallel size; inferred if not given.", LAYOUT)
+    cp: int | None = setting(None, _size, "N", "Context-parallel size.", LAYOUT)
+    ep: int | None = setting(None, _size, "N", "Expert-parallel size.", LAYOUT)
+    etp: int | None = setting(None, _size, "N", "The experts' tensor-parallel size; tp if not given.", LAYOUT)
+    ffn_sp: int | None = setting(None, _size, "N", "How many FFN groups a tp group has.", LAYOUT)
+    order: str | None = setting(
+        None, optional(word), "AXES", "The axes, fastest first; tp-cp-ep-dp-pp if not given.", LAYOUT)
+    start_port: int | str | None = setting(
+        None, optional(worker_values.start_port), "PORT",
+        "Plan named ports around this one. auto finds a free range on one node.", LAYOUT)
 
     max_restarts: int = setting(
         0, between(0, 2**63 - 1), "N", "Restart all workers up to N times on failure.", STOPPING,
@@ -137,9 +167,6 @@ WITHOUT_EFFECT = {
     "rdzv_conf": Option(
         text, "K=V,...", "Workers meet at rank 0, under the timeout of init_process_group.", NO_EFFECT,
         TORCHRUN),
-    "numa_binding": Option(
-        values.choice("node", "socket", "exclusive", "core-complex"), "MODE", "Workers are not bound.",
-        NO_EFFECT, TORCHRUN),
 }
 # fmt: on
 

@@ -1,28 +1,20 @@
 """Reading a TOML file as people's editors really save it."""
 
-import codecs
 import re
 import sys
 from typing import Any
 
 from glaunch.config.values import WrittenFloat
+from glaunch.encoding import decoded
 from glaunch.errors import UsageError, reason
 
 SIZE_LIMIT = 1 << 20
 
-# UTF-32 comes first because its little-endian mark starts with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _UNDECODED = "[\udc80-\udcff]"
 _MOST_REPAIRS = 100
 
 
 def read_text(path: str) -> str:
-    """The file's text with plain newlines. Bytes that are not UTF-8 become lone surrogates."""
     try:
         with open(path, "rb") as file:
             data = file.read(SIZE_LIMIT + 1)
@@ -30,14 +22,10 @@ def read_text(path: str) -> str:
         raise UsageError(f"cannot read the config file {path}: {reason(error)}. Check the path.") from None
     if len(data) > SIZE_LIMIT:
         raise UsageError(f"{path} is larger than the 1 MB that a config file may have. Is it the right file?")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        text = data.decode(encoding) if encoding else data.decode("utf-8", "surrogateescape")
+        return decoded(data)
     except UnicodeError:
         raise UsageError(f"{path} is not a text file, or is cut short. Save it as UTF-8.") from None
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse(text: str, path: str) -> dict[str, Any]:

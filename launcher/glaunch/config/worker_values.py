@@ -28,6 +28,15 @@ def node_range(value: object) -> tuple[int, int]:
     return counts[0], counts[-1]
 
 
+def start_port(value: object) -> int | str:
+    if values.text(value).strip().lower() == "auto":
+        return "auto"
+    try:
+        return values.between(1, 65535)(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or auto") from None
+
+
 def local_ranks(value: object) -> tuple[int, ...]:
     return tuple(sorted({local_rank(item) for item in values.items(value)}))
 

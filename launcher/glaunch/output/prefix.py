@@ -5,7 +5,7 @@ import os
 from glaunch.encoding import as_bytes
 from glaunch.messages import wants_colour
 
-_COLOURS = (36, 33, 35, 32, 34, 96, 93, 95, 92, 94)
+RANK_COLOURS = (36, 33, 35, 32, 34, 96, 93, 95, 92, 94)
 
 
 def rank_prefix(rank: int, world_size: int, fd: int) -> bytes:
@@ -22,4 +22,8 @@ def tee_prefix(role: str, rank: int, local_rank: int) -> bytes:
 
 
 def coloured(prefix: bytes, rank: int, fd: int) -> bytes:
-    return b"\x1b[0;%dm%s\x1b[0m" % (_COLOURS[rank % len(_COLOURS)], prefix) if wants_colour(fd) else prefix
+    return (
+        b"\x1b[0;%dm%s\x1b[0m" % (RANK_COLOURS[rank % len(RANK_COLOURS)], prefix)
+        if wants_colour(fd)
+        else prefix
+    )

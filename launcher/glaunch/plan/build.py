@@ -9,10 +9,14 @@ from glaunch.config import values
 from glaunch.config.job import Job
 from glaunch.config.option import flag_name
 from glaunch.errors import GlaunchError, UsageError
+from glaunch.placement import choosing
+from glaunch.placement.node import Node, host_if_read
+from glaunch.placement.threads import invalid_variables
 from glaunch.plan import environment, preflight
 from glaunch.plan.command import with_local_rank, worker_argv
 from glaunch.plan.meeting import meeting_of
-from glaunch.plan.model import Plan, Worker
+from glaunch.plan.model import Plan, Worker, planned_ports
+from glaunch.plan.ports import check_free
 from glaunch.plan.worker_count import worker_count
 from glaunch.registry.registry import Registry, blamed_on, wrong_result
 
@@ -23,38 +27,78 @@ _UNSUPPORTED_VARIABLES = {
 
 
 def plan_node(job: Job, run_id: str, registry: Registry) -> Plan:
+    """With `--machine`, nothing is checked against this machine's files and ports."""
     inherited = {**os.environ, **job.env}
     meeting = meeting_of(job, run_id)
-    preflight.check_interpreter(job, inherited)
-    size = worker_count(job, inherited)
+    probe = _probe(job, inherited)
+    size = worker_count(job, probe)
     _check_settings(job, size)
     commands = [worker_argv(job, local_rank) for local_rank in range(size)]
-    for script in dict.fromkeys(with_local_rank(job.script, local_rank) for local_rank in range(size)):
+    for script in dict.fromkeys(
+        with_local_rank(job.script, rank) for rank in range(0 if job.machine else size)
+    ):
         preflight.check_script(job, script, inherited)
 
-    defaults = environment.defaults(size, inherited)
-    at_a_terminal = os.isatty(0) and "PYTHONBREAKPOINT" not in inherited
+    node = Node(
+        size,
+        node_rank=meeting.node_rank,
+        world_size=meeting.nodes * size,
+        environ=inherited,
+        host=host_if_read(probe),
+    )
+    places = choosing.places(job, node, registry)
+    bindings = choosing.bindings(job, node, registry)
+    devices = node.devices if host_if_read(node) else (None,) * size
     workers = []
-    for local_rank, argv in enumerate(commands):
-        identity = environment.identity(job, meeting, local_rank, size, inherited)
-        # Without standard input the debugger would quit at once, and so end the job under the user's hands.
-        debugging = {"PYTHONBREAKPOINT": "0"} if at_a_terminal and local_rank != job.stdin_rank else {}
+    for local_rank, rank in enumerate(node.ranks):
         worker = Worker(
-            rank=meeting.node_rank * size + local_rank,
+            rank=rank,
             local_rank=local_rank,
             node_rank=meeting.node_rank,
-            argv=argv,
-            env={**identity, **defaults, **debugging, **job.env} | identity,
+            argv=commands[local_rank],
+            env={},
+            device=devices[local_rank],
+            binding=bindings[local_rank],
+            place=places[local_rank],
         )
+        weak, strong = environment.variables(job, meeting, node, worker)
+        worker = replace(worker, env={**strong, **weak, **job.env, **strong})
         if added := _plugin_variables(job, worker, registry):
-            worker = replace(worker, env={**worker.env, **added, **job.env, **identity})
+            worker = replace(worker, env={**worker.env, **added, **job.env, **strong})
         workers.append(worker)
-    return Plan(
-        world_size=meeting.nodes * size,
+    plan = Plan(
+        world_size=node.world_size,
         workers=tuple(workers),
         master_port=meeting.port,
         log_folder=_log_folder(job, meeting.name, run_id),
+        host=host_if_read(node),
+        notes=tuple(node.notes),
     )
+    _check_ports(job, plan)
+    for name in invalid_variables(inherited):
+        messages.warn(f"{name}={inherited[name][:20]!r} is not a thread count; using {workers[0].env[name]}.")
+    return plan
+
+
+def _probe(job: Job, inherited: Mapping[str, str]) -> Node:
+    """The node before its number of workers is known."""
+    if not job.machine:
+        preflight.check_interpreter(job, inherited)
+        return Node(1, environ=inherited)
+    from glaunch.host.machine_file import read_machine
+
+    return Node(1, environ=inherited, host=read_machine(job.machine))
+
+
+def _check_ports(job: Job, plan: Plan) -> None:
+    ports = planned_ports(plan)
+    if plan.master_port in ports:
+        raise UsageError(
+            f"the master port {plan.master_port} is also planned as {ports[plan.master_port]}. "
+            "Move --master-port or --start-port."
+        )
+    if not job.machine:
+        check_free(ports)
 
 
 def _check_settings(job: Job, size: int) -> None:

@@ -1,10 +1,16 @@
-"""The variables that torchrun gives a worker."""
+"""The variables that a worker gets: torchrun's, and those that follow from its placement."""
 
+import os
 from collections.abc import Mapping
 
 from glaunch.config.job import Job
 from glaunch.errors import UsageError
+from glaunch.host.cpu_lists import format_cpu_list
+from glaunch.placement.node import Node
+from glaunch.placement.threads import OPENMP, invalid_variables, thread_variables
 from glaunch.plan.meeting import Meeting
+from glaunch.plan.model import Worker
+from glaunch.worker.variables import BOUND_CPUS, PLACE
 
 # What tells a worker who it is and where the others are. Neither --env nor a plugin may change these.
 RESERVED = frozenset(
@@ -15,7 +21,36 @@ RESERVED = frozenset(
 )
 
 
-def identity(
+def variables(
+    job: Job, meeting: Meeting, node: Node, worker: Worker
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Those that the user and plugins may override, and those that they may not."""
+    inherited, binding = node.environ, worker.binding
+    wanted = {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        **({OPENMP: "1"} if node.local_size > 1 else {}),
+        **binding.env,
+    }
+    # Without standard input the debugger would quit at once, and so end the job under the user's hands.
+    if worker.local_rank != job.stdin_rank and os.isatty(0):
+        wanted["PYTHONBREAKPOINT"] = "0"
+    weak = {name: value for name, value in wanted.items() if name not in inherited}
+    strong = _identity(job, meeting, worker.local_rank, node.local_size, inherited)
+
+    invalid = invalid_variables(inherited)
+    fallback = len(node.host.usable_cpus) if invalid and node.local_size == 1 else 1
+    for name, count in thread_variables(binding.threads, fallback, inherited).items():
+        (strong if name in invalid else weak)[name] = count
+    if binding.cpus:
+        strong[BOUND_CPUS] = format_cpu_list(binding.cpus)
+    if worker.place:
+        from glaunch.worker.info import place_variable
+
+        strong |= {**worker.place.env, PLACE: place_variable(worker.place, worker.rank, node.world_size)}
+    return weak, strong
+
+
+def _identity(
     job: Job, meeting: Meeting, local_rank: int, local_size: int, inherited: Mapping[str, str]
 ) -> dict[str, str]:
     rank, world_size = str(meeting.node_rank * local_size + local_rank), str(meeting.nodes * local_size)
@@ -40,13 +75,6 @@ def identity(
         variables["LOCAL_RANK"] = "0"
         variables["CUDA_VISIBLE_DEVICES"] = _own_gpu(local_rank, local_size, inherited)
     return variables
-
-
-def defaults(local_size: int, inherited: Mapping[str, str]) -> dict[str, str]:
-    wanted = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if local_size > 1:
-        wanted["OMP_NUM_THREADS"] = "1"
-    return {name: value for name, value in wanted.items() if name not in inherited}
 
 
 def _own_gpu(local_rank: int, local_size: int, inherited: Mapping[str, str]) -> str:

@@ -1,10 +1,16 @@
 """The plan: frozen data that says exactly which workers this node starts."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from glaunch.masking import masked
+from glaunch.placement.api import Binding, Place
+
+if TYPE_CHECKING:
+    from glaunch.host.model import Device, Host
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +23,9 @@ class Worker:
     argv: tuple[str, ...]
     env: Mapping[str, str]
     """Only what glaunch sets, on top of its own environment."""
+    device: Device | None = None
+    binding: Binding = field(default_factory=Binding)
+    place: Place | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +39,16 @@ class Plan:
     """`None` means a free port for each attempt."""
     log_folder: str | None
     """Where the attempts' folders go when `--log-dir` is given."""
+    host: Host | None = None
+    """The machine, unless planning had no need to read it."""
+    notes: tuple[str, ...] = ()
+    """Why the workers are placed as they are."""
+
+
+def planned_ports(plan: Plan) -> dict[int, str]:
+    return {
+        port: name for worker in plan.workers if worker.place for name, port in worker.place.ports.items()
+    }
 
 
 def for_attempt(plan: Plan, number: int, port: int, folder: str | None) -> Plan:
@@ -57,21 +76,28 @@ def worker_folder(folder: str, number: int, worker: Worker) -> str:
 
 def plan_document(plan: Plan | None, provider: str, details: Mapping[str, Any] | None) -> dict[str, Any]:
     """What `--dry-run --json` prints and a run record keeps."""
-    workers = [
-        {
-            "rank": worker.rank,
-            "local_rank": worker.local_rank,
-            "node_rank": worker.node_rank,
-            "argv": masked("", worker.argv),
-            "env": masked("", worker.env),
-            "cpus": None,
-            "memory": None,
-            "device": None,
-            "nics": [],
-            "coords": {},
-            "ports": {},
-        }
-        for worker in (plan.workers if plan else ())
-    ]
-    document = {"format": 1, "provider": provider, "world_size": plan and plan.world_size, "workers": workers}
+    document = {
+        "format": 1,
+        "provider": provider,
+        "world_size": plan and plan.world_size,
+        "workers": [_worker_document(worker) for worker in plan.workers] if plan else [],
+        "notes": plan.notes if plan else [],
+    }
     return document if details is None else {**document, "request": masked("", details)}
+
+
+def _worker_document(worker: Worker) -> dict[str, Any]:
+    binding, place = worker.binding, worker.place
+    return {
+        "rank": worker.rank,
+        "local_rank": worker.local_rank,
+        "node_rank": worker.node_rank,
+        "argv": masked("", worker.argv),
+        "env": masked("", worker.env),
+        "cpus": binding.cpus,
+        "memory": binding.memory_policy and {"policy": binding.memory_policy, "nodes": binding.memory_nodes},
+        "device": worker.device and worker.device.pci,
+        "nics": binding.nics,
+        "coords": dict(place.coords) if place else {},
+        "ports": dict(place.ports) if place else {},
+    }

@@ -1,11 +1,18 @@
 """Holding a port for rank 0."""
 
 import errno
+import os
 import socket
 import sys
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from glaunch.errors import GlaunchError, UsageError, reason
+
+# Below the range from which Linux gives out ports by itself, and above those of most services.
+_RANGES = range(10240, 29440, 64)
+_claims: list[socket.socket] = []
+"""Kept for as long as this process lives."""
 
 
 class HeldPort:
@@ -14,11 +21,13 @@ class HeldPort:
     A socket that is bound with `SO_REUSEADDR` and never listens has just that effect on Linux.
     """
 
-    def __init__(self, wanted: int | None) -> None:
+    def __init__(self, wanted: int | None, avoid: Collection[int] = ()) -> None:
         self._sockets: list[socket.socket] = []
         try:
-            self._sockets.append(bound_socket(wanted or 0))
-            self.number: int = self._sockets[0].getsockname()[1]
+            while (held := bound_socket(wanted or 0)).getsockname()[1] in avoid and not wanted:
+                held.close()
+            self._sockets.append(held)
+            self.number: int = held.getsockname()[1]
             if sys.platform == "linux":
                 self._claim()
             else:
@@ -33,8 +42,52 @@ class HeldPort:
 
     def _claim(self) -> None:
         """Keep out a second glaunch, which could bind the port just as well until rank 0 listens."""
-        self._sockets.append(claim := socket.socket(socket.AF_UNIX))
-        claim.bind(f"\0glaunch-port-{self.number}")
+        _claim(f"port-{self.number}", self._sockets)
+
+
+def check_free(ports: Mapping[int, str]) -> None:
+    """They are not held afterwards: a worker may bind its own without `SO_REUSEADDR`."""
+    for port, name in ports.items():
+        try:
+            bound_socket(port).close()
+        except OSError as error:
+            is_taken = error.errno == errno.EADDRINUSE
+            problem = (
+                f"is in use by {holder_of(port) or 'another process'}"
+                if is_taken
+                else f"is refused: {reason(error)}"
+            )
+            raise UsageError(
+                f"port {port}, planned as {name}, {problem}. Give another --start-port, or auto."
+            ) from None
+
+
+def claim_range(count: int) -> int:
+    """The first of `count` free ports in a row."""
+    starts = [start for start in _RANGES if start + count <= _RANGES.stop]
+    skip = os.getpid() % (len(starts) or 1)
+    for start in starts[skip:] + starts[:skip]:
+        claims: list[socket.socket] = []
+        try:
+            for block in range(start, start + count, _RANGES.step) if sys.platform == "linux" else ():
+                _claim(f"ports-{block}", claims)
+            for port in range(start, start + count):
+                bound_socket(port).close()
+        except OSError:
+            for claim in claims:
+                claim.close()
+        else:
+            _claims.extend(claims)
+            return start
+    raise UsageError(
+        f"there are no {count} free ports in a row from {_RANGES.start} to {_RANGES.stop}. Give a number."
+    )
+
+
+def _claim(name: str, claims: list[socket.socket]) -> None:
+    """An abstract socket that never listens is a lock for this network namespace, and ends with its holder."""
+    claims.append(claim := socket.socket(socket.AF_UNIX))
+    claim.bind(f"\0glaunch-{name}")
 
 
 def bound_socket(port: int) -> socket.socket:

@@ -1,14 +1,15 @@
 """How many workers `--nproc-per-node` means on this machine."""
 
 import os
-from collections.abc import Mapping
 
 from glaunch.config.job import Job
 from glaunch.errors import UsageError, suggestion
+from glaunch.placement.node import Node
 from glaunch.plan.asking import ask
 from glaunch.plan.command import interpreter
 
 _KINDS = ("auto", "cpu", "gpu", "xpu", "npu")
+_KNOWN_WITHOUT_TORCH = {"gpu": ("nvidia", "amd"), "npu": ("ascend",), "auto": ("nvidia", "amd", "ascend")}
 _COUNT_DEVICES = """
 import sys, torch
 kind = {"gpu": "cuda", "auto": "accelerator" if hasattr(torch, "accelerator") else "cuda"}
@@ -17,22 +18,35 @@ print("unknown" if not hasattr(backend, "device_count") else backend.device_coun
 """
 
 
-def worker_count(job: Job, environment: Mapping[str, str]) -> int:
+def worker_count(job: Job, node: Node) -> int:
     kind = job.nproc_per_node
     if isinstance(kind, int):
         return kind
-    if kind != "cpu":
-        answer = ask(interpreter(job), _COUNT_DEVICES, kind, environment)
-        if answer.isdecimal() and int(answer):
-            return int(answer)
-        if kind != "auto":
-            raise _no_devices(kind, answer, interpreter(job))
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _no_devices(kind: str, answer: str, python: str) -> UsageError:
-    if kind not in _KINDS and not answer.isdecimal():
+    if kind == "cpu":
+        return len(node.host.usable_cpus)
+    visible = node.visible_devices
+    if visible and (
+        visible[0].kind in _KNOWN_WITHOUT_TORCH.get(kind, ()) or (job.machine and kind == "auto")
+    ):
+        return len(visible)
+    # Other vendors have their own ways of hiding devices, which only their torch knows.
+    is_beyond_sysfs = visible or kind not in _KNOWN_WITHOUT_TORCH or not hasattr(os, "sched_getaffinity")
+    answer = (
+        ask(interpreter(job), _COUNT_DEVICES, kind, node.environ)
+        if is_beyond_sysfs and not job.machine
+        else "0"
+    )
+    if answer.isdecimal() and int(answer):
+        return int(answer)
+    if kind == "auto":
+        return len(node.host.usable_cpus)
+    if kind not in _KINDS and (job.machine or not answer.isdecimal()):
         advice = suggestion(kind, _KINDS, "Give a number, gpu, cpu or auto.")
-        return UsageError(f"--nproc-per-node cannot be {kind!r}: that is no kind of device. {advice}")
-    problem = f"the torch of {python} sees no such device" if answer else f"{python} cannot import torch"
-    return UsageError(f"--nproc-per-node {kind}: {problem}. Give a number, or auto.")
+        raise UsageError(f"--nproc-per-node cannot be {kind!r}: that is no kind of device. {advice}")
+    present = sum(device.kind in _KNOWN_WITHOUT_TORCH.get(kind, ()) for device in node.host.accelerators)
+    problem = (
+        f"0 of {present} such devices are visible" if answer else f"{interpreter(job)} cannot import torch"
+    )
+    raise UsageError(
+        f"--nproc-per-node {kind}: {problem}. Give a number, or auto; glaunch host shows the devices."
+    )

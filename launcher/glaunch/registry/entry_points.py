@@ -1,5 +1,7 @@
 """Listing entry points without `importlib.metadata`, whose import alone would add a third to start-up."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Iterator

@@ -124,14 +124,14 @@ class Registry:
                 return schema
         return None
 
-    def named(self, kind: str, name: str, expected: type[Any]) -> tuple[Any, Source]:
+    def named(self, kind: str, name: str, expected: type[Any], **arguments: object) -> tuple[Any, Source]:
         """The provider, or other named thing, that the user chose, and the plugin that gave it."""
         for source in self.enabled:
             if (source.kind, source.name) == (kind, name):
                 self.require(source)
         offers = [
             (offer, source)
-            for source, result in self.results(f"glaunch_{kind}", kind)
+            for source, result in self.results(f"glaunch_{kind}", kind, **arguments)
             for offer in (result if isinstance(result, Iterable) else [result])
         ]
         for offer, source in offers:
@@ -225,6 +225,7 @@ class Registry:
                     f"the plugin {source} gives no {kind} named {name}, as its entry point says."
                 )
         known = offered + [source.name for source in self.enabled if source.kind == kind]
+        known += [] if kind == "provider" else ["none"]
         return UsageError(f"unknown {kind} {name!r}. {suggestion(name, known)}")
 
 

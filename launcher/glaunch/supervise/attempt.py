@@ -79,7 +79,7 @@ class Attempt:
                 outputs.append(theirs)
                 self.streams.setdefault(worker.rank, []).append(stream)
                 self._relay.add(stream)
-            pid = self._keeper.start(worker.argv, worker.env, outputs, has_input)
+            pid = self._keeper.start(worker, outputs, has_input)
         except OSError as error:
             raise _cannot_start(worker, error) from None
         finally:

@@ -110,7 +110,8 @@ class _Keeper:
 
     def _start(self, order: dict[str, Any]) -> None:
         try:
-            pid = self._spawner.spawn(order["argv"], order["env"], order["fds"], order["has_input"])
+            with self._spawner.bound(order["cpus"], order["memory"]) as refusal:
+                pid = self._spawner.spawn(order["argv"], order["env"], order["fds"], order["has_input"])
         except OSError as error:
             self._channel.send("refused", errno=error.errno, by_program=error.filename is not None)
             return
@@ -126,7 +127,7 @@ class _Keeper:
         with suppress(OSError, AttributeError):
             pidfd = self._workers[pid] = _moved_up(os.pidfd_open(pid))
             self._selector.register(pidfd, selectors.EVENT_READ, pid)
-        self._channel.send("started", pid=pid)
+        self._channel.send("started", pid=pid, unbound=refusal)
 
     def _reap(self, wanted: int) -> bool:
         pid, status = os.waitpid(wanted, os.WNOHANG)

@@ -5,11 +5,13 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from glaunch import messages
 from glaunch.errors import GlaunchError, reason
+from glaunch.plan.model import Worker
 from glaunch.supervise import linux
 from glaunch.supervise.channel import Channel
 from glaunch.supervise.keeper import NAME, run_keeper
@@ -25,7 +27,7 @@ class KeeperLink:
         """The pid and exit code of each worker that ended, in order. A negative code is a signal."""
         self.is_empty = True
         """Whether no process of the job is left."""
-        self._is_gone = False
+        self._is_gone = self._has_warned = False
         linux.adopt_orphans()
         ours, theirs = socket.socketpair()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -46,11 +48,19 @@ class KeeperLink:
     def fileno(self) -> int:
         return self._channel.fileno()
 
-    def start(
-        self, argv: Sequence[str], env: Mapping[str, str], outputs: Sequence[int], has_input: bool
-    ) -> int:
+    def start(self, worker: Worker, outputs: Sequence[int], has_input: bool) -> int:
         """Start a worker and return its pid. An `OSError` has a file name if the program is to blame."""
-        self._channel.send("start", outputs, argv=argv, env=dict(env), has_input=has_input)
+        argv, binding = worker.argv, worker.binding
+        memory = binding.memory_policy and (binding.memory_policy, binding.memory_nodes)
+        self._channel.send(
+            "start",
+            outputs,
+            argv=argv,
+            env=dict(worker.env),
+            has_input=has_input,
+            cpus=binding.cpus,
+            memory=memory,
+        )
         while (answer := self.receive())["kind"] not in ("started", "refused"):
             pass
         if answer["kind"] == "refused":
@@ -58,6 +68,9 @@ class KeeperLink:
                 answer["errno"], os.strerror(answer["errno"]), argv[0] if answer["by_program"] else None
             )
         self.is_empty = False
+        if answer["unbound"] and not self._has_warned:
+            self._has_warned = True
+            messages.warn(answer["unbound"])
         return int(answer["pid"])
 
     def signal_workers(self, number: int, *, groups: bool) -> None:

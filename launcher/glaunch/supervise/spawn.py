@@ -3,9 +3,11 @@
 import os
 import resource
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 from glaunch.encoding import as_bytes
+from glaunch.errors import reason
 
 
 class Spawner:
@@ -17,6 +19,37 @@ class Spawner:
     def __init__(self, file_limits: tuple[int, int]) -> None:
         self._environment = dict(os.environb)
         self._file_limits = file_limits
+
+    @contextmanager
+    def bound(
+        self, cpus: Sequence[int] | None, memory: tuple[str, Sequence[int]] | None
+    ) -> Iterator[str | None]:
+        """Bind this process, so that a worker is bound from its first instruction. Gives what was refused."""
+        refusal = None
+        with ExitStack() as undo:
+            try:
+                if memory:
+                    from glaunch.worker.memory_policy import MemoryPolicy
+
+                    before = MemoryPolicy.current()
+                    MemoryPolicy(*memory).apply()
+                    undo.callback(before.apply)
+            except (OSError, ImportError) as error:
+                refusal = (
+                    f"the kernel refused the memory policy ({reason(error)}), as it does in many containers. "
+                    "The job goes on without it; --set numa.memory=none stops asking."
+                )
+            try:
+                if cpus:
+                    own = os.sched_getaffinity(0)
+                    os.sched_setaffinity(0, cpus)
+                    undo.callback(os.sched_setaffinity, 0, own)
+            except OSError as error:
+                refusal = (
+                    f"the kernel refused to bind workers to their CPUs ({reason(error)}). "
+                    "The job goes on; --affinity none stops asking."
+                )
+            yield refusal
 
     def spawn(
         self, argv: Sequence[str], env: Mapping[str, str], outputs: Sequence[int], has_input: bool

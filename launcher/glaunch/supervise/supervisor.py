@@ -13,7 +13,7 @@ from glaunch.errors import SIGNAL_BASE, TIMED_OUT
 from glaunch.masking import scrubbed
 from glaunch.output.relay import Relay
 from glaunch.output.routing import Routing
-from glaunch.plan.model import Plan, attempt_folder, for_attempt
+from glaunch.plan.model import Plan, attempt_folder, for_attempt, planned_ports
 from glaunch.plan.ports import HeldPort
 from glaunch.runs.outcome import Outcome, WorkerExit, ending
 from glaunch.runs.record import Record
@@ -87,7 +87,7 @@ class _Supervisor:
         with ExitStack() as stack:
             port = self._plan.master_port
             if self._plan.workers[0].rank == 0:
-                port = (held := HeldPort(port)).number
+                port = (held := HeldPort(port, avoid=planned_ports(self._plan))).number
                 stack.callback(held.release)
             assert port is not None
             plan = for_attempt(self._plan, number, port, self._routing.error_folder)

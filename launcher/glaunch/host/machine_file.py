@@ -1,0 +1,120 @@
+"""`--machine`: a description of another machine, in whichever of the known forms."""
+
+import json
+import os
+import re
+from dataclasses import replace
+
+from glaunch.encoding import decoded
+from glaunch.errors import UsageError, reason
+from glaunch.host.model import Host
+from glaunch.host.sysfs import CPU, read_host
+from glaunch.host.tree import Tree
+
+SIZE_LIMIT = 16 << 20
+_UNPACKED_LIMIT, _MOST_ENTRIES = 256 << 20, 200_000
+_ARCHIVE_MARKS = (b"BZh", b"\x1f\x8b", b"\xfd7zXZ")
+_FORMS = (
+    "Give a copy of /sys and /proc, hwloc XML, an NCCL topology file, or the output of glaunch host --json."
+)
+
+
+def read_machine(path: str) -> Host:
+    try:
+        return _checked(_from_folder(path) if os.path.isdir(path) else _from_file(path))
+    except RecursionError:
+        problem = "it is nested too deeply"
+    except OSError as error:
+        problem = reason(error)
+    except ValueError as error:
+        problem = str(error)
+    raise UsageError(f"cannot read the machine {path}: {problem}. {_FORMS}")
+
+
+def _from_file(path: str) -> Host:
+    with open(path, "rb") as file:
+        data = file.read(SIZE_LIMIT + 1)
+    if len(data) > SIZE_LIMIT:
+        raise ValueError(f"it is larger than the limit of {SIZE_LIMIT >> 20} MB")
+    if data.startswith(_ARCHIVE_MARKS) or data[257:262] == b"ustar":
+        return _from_archive(data)
+    try:
+        text = decoded(data).encode(errors="replace").decode()
+    except UnicodeError:
+        raise ValueError("it is not text, or is cut short") from None
+    if text.lstrip().startswith("<"):
+        return _from_xml(text)
+    if text.lstrip().startswith("{"):
+        from glaunch.host.json_format import from_document
+
+        try:
+            return from_document(json.loads(text))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"its JSON is cut short or damaged at line {error.lineno}") from None
+    raise ValueError("it is neither XML nor JSON" if text.strip() else "it is empty")
+
+
+def _from_xml(text: str) -> Host:
+    from defusedxml import DefusedXmlException, ElementTree
+
+    from glaunch.host.xml_formats import from_hwloc, from_nccl
+
+    try:
+        # The declaration may name an encoding that the text no longer has, or follow blank lines.
+        root = ElementTree.fromstring(re.sub(r"<\?xml[^>]*\?>", "", text, count=1))
+    except DefusedXmlException:
+        raise ValueError("it defines XML entities, which are not allowed") from None
+    except ElementTree.ParseError as error:
+        raise ValueError(f"its XML is cut short or damaged at line {error.position[0]}") from None
+    if root.tag not in ("topology", "system"):
+        raise ValueError(f"it is XML of another kind, starting with <{root.tag[:40]}>")
+    return from_hwloc(root) if root.tag == "topology" else from_nccl(root)
+
+
+def _from_archive(data: bytes) -> Host:
+    import io
+    import lzma
+    import tarfile
+    import tempfile
+    import zlib
+
+    if not hasattr(tarfile, "data_filter"):
+        raise ValueError("this Python cannot unpack archives safely; unpack it yourself")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+                size = 0
+                for count, member in enumerate(archive):
+                    if (size := size + member.size) > _UNPACKED_LIMIT or count > _MOST_ENTRIES:
+                        raise ValueError(
+                            f"it unpacks to over {_UNPACKED_LIMIT >> 20} MB or {_MOST_ENTRIES} files"
+                        )
+                    archive.extract(member, folder, set_attrs=False, filter="data")
+        except (tarfile.TarError, EOFError, KeyError, lzma.LZMAError, zlib.error) as error:
+            raise ValueError(f"the archive is cut short or damaged ({error})") from None
+        return _from_folder(folder)
+
+
+def _from_folder(path: str) -> Host:
+    """`path` is the root, the folder that an archive of it unpacks into, or its `sys`."""
+    path = os.path.abspath(path)
+    inside = [os.path.join(path, name) for name in os.listdir(path)]
+    above = [os.path.dirname(path)] if os.path.basename(path) == "sys" else []
+    for root in (path, *above, *(inside if len(inside) == 1 else ())):
+        if os.path.isdir(os.path.join(root, CPU)):
+            return read_host(Tree(root), {})
+    raise ValueError(f"it holds no {CPU}")
+
+
+def _checked(host: Host) -> Host:
+    """Every policy relies on this: cores and nodes each divide up the same CPUs."""
+    online = host.online_cpus
+    if not host.usable_cpus:
+        raise ValueError("it describes no CPU")
+    if len(set(online)) < len(online) or not set(host.usable_cpus) <= set(online):
+        raise ValueError("its cores overlap, or leave out a usable CPU")
+    known = set(online)
+    nodes = {node: tuple(cpu for cpu in cpus if cpu in known) for node, cpus in host.numa_nodes.items()}
+    if tuple(sorted(cpu for cpus in nodes.values() for cpu in cpus)) != online:
+        raise ValueError("its NUMA nodes overlap, or leave out a CPU")
+    return replace(host, numa_nodes=nodes)

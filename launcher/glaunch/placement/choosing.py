@@ -1,0 +1,92 @@
+"""Calling the job's affinity and topology plugins, and checking what they give."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from glaunch.config.job import LAYOUT_KEYS, Job
+from glaunch.errors import GlaunchError, UsageError
+from glaunch.host.cpu_lists import format_cpu_list
+from glaunch.placement.api import MEMORY_POLICIES, Affinity, Binding, Place, Topology
+from glaunch.placement.node import Node
+from glaunch.plan.environment import RESERVED
+from glaunch.registry.registry import Registry, blamed_on, wrong_result
+from glaunch.registry.source import Source
+
+_DEFAULT_AFFINITY, _DEFAULT_TOPOLOGY = "numa", "parallel"
+
+
+def bindings(job: Job, node: Node, registry: Registry) -> list[Binding]:
+    name = job.affinity or _DEFAULT_AFFINITY
+    if job.numa_binding and name != _DEFAULT_AFFINITY:
+        raise UsageError(f"--numa-binding and --affinity {name} both choose the CPUs. Drop one of the two.")
+    is_turned_off = job.affinity is None and any(source.name == name for source in registry.disabled)
+    if name == "none" or is_turned_off or not (job.machine or hasattr(os, "sched_setaffinity")):
+        return [Binding()] * node.local_size
+    policy, owner = registry.named("affinity", name, Affinity, job=job)
+    with blamed_on(owner, "bind"):
+        found = policy.bind(node)
+        _check_count(found, Binding, node, owner, "bind")
+        return [_checked_binding(binding, node, owner) for binding in found]
+
+
+def places(job: Job, node: Node, registry: Registry) -> Sequence[Place | None]:
+    is_asked_for = any(getattr(job, key) is not None for key in LAYOUT_KEYS)
+    if (name := job.topology or (_DEFAULT_TOPOLOGY if is_asked_for else "none")) == "none":
+        return [None] * node.local_size
+    layout, owner = registry.named("topology", name, Topology, job=job)
+    with blamed_on(owner, "place"):
+        found: Sequence[Place] = layout.place(node)
+        _check_count(found, Place, node, owner, "place")
+        names: dict[int, str] = {}
+        for rank, place in zip(node.ranks, found, strict=True):
+            _check_variables(place.env, owner)
+            if axes := [axis for axis, group in place.groups.items() if rank not in group]:
+                raise _fault(owner, f"leaves rank {rank} out of its own {axes[0]} group")
+            for port_name, port in place.ports.items():
+                if not 0 < port <= 65535:
+                    raise _fault(owner, f"plans port {port} for {port_name}, which is not from 1 to 65535")
+                if names.setdefault(port, port_name) != port_name:
+                    raise _fault(owner, f"plans port {port} for both {names[port]} and {port_name}")
+    return found
+
+
+def _check_count(found: object, expected: type, node: Node, owner: Source, action: str) -> None:
+    if not (
+        isinstance(found, Sequence)
+        and len(found) == node.local_size
+        and all(isinstance(item, expected) for item in found)
+    ):
+        raise wrong_result(owner, action, found, f"a list of {node.local_size} glaunch.{expected.__name__}")
+
+
+def _checked_binding(binding: Binding, node: Node, owner: Source) -> Binding:
+    cpus = None if binding.cpus is None else tuple(sorted(set(binding.cpus)))
+    memory_nodes = tuple(sorted(set(binding.memory_nodes)))
+    if cpus is not None and not (cpus and set(node.host.usable_cpus).issuperset(cpus)):
+        allowed = format_cpu_list(node.host.usable_cpus)
+        raise _fault(owner, f"plans CPUs [{format_cpu_list(cpus)}], but the allowed ones are {allowed}")
+    if policy := binding.memory_policy:
+        is_allowed = memory_nodes and set(node.host.usable_memory_nodes).issuperset(memory_nodes)
+        if (
+            policy not in MEMORY_POLICIES
+            or not is_allowed
+            or (policy == "preferred" and len(memory_nodes) > 1)
+        ):
+            raise _fault(
+                owner, f"plans the memory policy {policy} on nodes {list(memory_nodes)}, which cannot be"
+            )
+    if binding.threads is not None and not (isinstance(binding.threads, int) and binding.threads > 0):
+        raise _fault(owner, f"plans {binding.threads} threads")
+    _check_variables(binding.env, owner)
+    return replace(binding, cpus=cpus, memory_nodes=memory_nodes, nics=tuple(binding.nics))
+
+
+def _check_variables(variables: Mapping[str, str], owner: Source) -> None:
+    for name, value in variables.items():
+        if name in RESERVED or not name or "=" in name or not isinstance(value, str) or "\0" in name + value:
+            raise _fault(owner, f"sets the variable {name!r}, which is reserved or is not given as text")
+
+
+def _fault(owner: Source, what: str) -> GlaunchError:
+    return GlaunchError(f"the plugin {owner} {what}.")

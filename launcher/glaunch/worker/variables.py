@@ -1,0 +1,21 @@
+"""The variables by which glaunch tells a worker where it is, and reading numbers from variables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from glaunch.errors import UsageError
+
+PLACE = "GLAUNCH_PLACE"
+BOUND_CPUS = "GLAUNCH_BOUND_CPUS"
+
+
+def number_in(environ: Mapping[str, str], *names: str) -> int | None:
+    """The value of the first of these variables that is set and not empty."""
+    for name in names:
+        if text := environ.get(name, "").strip():
+            try:
+                return int(text)
+            except ValueError:
+                raise UsageError(f"{name} cannot be {text[:40]!r}: expected a whole number.") from None
+    return None

@@ -1,0 +1,72 @@
+"""Bind each worker to its own cores, near its accelerator, memory and NIC.
+
+`glaunch.bind_cpu` runs this package inside workers. So it keeps to the standard library and Python 3.8, and
+its hooks go by their names alone, without pluggy's decorator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import glaunch
+from glaunch_plugins.numa import automatic, surroundings
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: Literal["auto", "chunks", "node", "socket", "exclusive", "core-complex"] = "auto"
+    cpus: str | list[str | list[int]] | None = None
+    memory: Literal["preferred", "bind", "interleave", "none"] = "preferred"
+    loader_cores: int | None = None
+    export_nics: bool = False
+
+    def __post_init__(self) -> None:
+        if self.loader_cores is not None and self.loader_cores < 0:
+            raise ValueError("loader_cores cannot be negative.")
+
+
+class NumaAffinity(glaunch.Affinity):
+    name = "numa"
+
+    def __init__(self, settings: Settings, mode: str) -> None:
+        self._settings, self._mode = settings, mode
+
+    def bind(self, node: glaunch.Node) -> list[glaunch.Binding]:
+        settings = self._settings
+        bindings = []
+        for cpus, device in zip(self._cpus(node), node.devices):
+            policy, memory_nodes = surroundings.memory(node.host, cpus, settings.memory)
+            nics = surroundings.nearest_nics(node.host, device, cpus)
+            bindings.append(
+                glaunch.Binding(
+                    cpus=cpus,
+                    memory_policy=policy,
+                    memory_nodes=memory_nodes,
+                    nics=tuple(nic.name or nic.pci for nic in nics),
+                    env=surroundings.nic_variables(nics) if settings.export_nics else {},
+                )
+            )
+        if settings.export_nics and not any(binding.env for binding in bindings):
+            glaunch.warn("numa.export-nics exports nothing: no NIC here has an RDMA name and a working port.")
+        return surroundings.with_threads(node, bindings, settings.loader_cores)
+
+    def _cpus(self, node: glaunch.Node) -> Sequence[tuple[int, ...] | None]:
+        if self._settings.cpus is None and self._mode == "auto":
+            return automatic.cpus_by_rank(node)
+        from glaunch_plugins.numa import fixed
+
+        if self._settings.cpus is None:
+            return fixed.chunks(node) if self._mode == "chunks" else fixed.as_torchrun(node, self._mode)
+        if self._mode != "auto":
+            raise glaunch.UsageError(f"numa.cpus and the mode {self._mode} both choose the CPUs. Drop one.")
+        return fixed.listed(node, self._settings.cpus)
+
+
+def glaunch_settings() -> type:
+    return Settings
+
+
+def glaunch_affinity(job: glaunch.Job | None, settings: Settings) -> glaunch.Affinity:
+    return NumaAffinity(settings, job.numa_binding if job and job.numa_binding else settings.mode)

@@ -1,0 +1,123 @@
+"""Give each worker its tensor, context, expert, data and pipeline coordinates, and its ports."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import glaunch
+
+# These reach the workers in any case, so they count as input whenever a layout is asked for.
+_ALWAYS_READ = ("REMOTE_SERVER_PORT", "WORKER_INFO_PORT_NUM")
+_NIC_MAP = "ACCL_NIC_GPU_AFFINITY"
+
+
+@dataclass(frozen=True)
+class Settings:
+    port_stride: int | None = None
+    remote_port: int | None = None
+    frontend_server_id: int | None = None
+
+
+class ParallelTopology(glaunch.Topology):
+    name = "parallel"
+
+    def __init__(self, job: glaunch.Job, settings: Settings) -> None:
+        self._job, self._settings = job, settings
+
+    def place(self, node: glaunch.Node) -> list[glaunch.Place]:
+        grid = self._grid(node, self._start_port(node))
+        places = [grid.place(rank) for rank in node.ranks]
+        tp = places[0].groups["tp"]
+        if len(tp) > 1 and node.local_size % (len(tp) * (tp[1] - tp[0])):
+            glaunch.warn(
+                f"tensor-parallel groups span nodes ({len(tp)} ranks, {tp[1] - tp[0]} apart, on nodes of "
+                f"{node.local_size}), so their traffic crosses the network. Lower --tp, or put tp first in --order."
+            )
+        sizes = " x ".join(f"{axis} {len(places[0].groups[axis])}" for axis in reversed(places[0].mesh_axes))
+        node.notes.append(f"The layout is {sizes}, the fastest axis first.")
+        frontend = self._settings.frontend_server_id
+        common = {
+            "FRONTEND_SERVER_ID": node.environ.get("FRONTEND_SERVER_ID", "0")
+            if frontend is None
+            else str(frontend)
+        }
+        return [
+            replace(place, env={**place.env, **common, **nics})
+            for place, nics in zip(places, _accl_variables(node), strict=True)
+        ]
+
+    def _start_port(self, node: glaunch.Node) -> int | None:
+        if not isinstance(self._job.start_port, str):
+            return self._job.start_port
+        if node.world_size > node.local_size:
+            raise glaunch.UsageError(
+                "--start-port auto works on one node only. Give all nodes the same number."
+            )
+        offsets = self._grid(node, None).port_offsets
+        return node.free_ports(len(offsets)) - offsets[0]
+
+    def _grid(self, node: glaunch.Node, start_port: int | None) -> glaunch.Grid:
+        job = self._job
+        # A stray TP_SIZE in a shell must not reshape a job that only gave flags.
+        inputs = {k: v for k, v in node.environ.items() if job.topology == self.name or k in _ALWAYS_READ}
+        return glaunch.Grid(
+            node.world_size,
+            node.local_size,
+            environ=inputs,
+            order=job.order,
+            tp=job.tp,
+            cp=job.cp,
+            ep=job.ep,
+            etp=job.etp,
+            dp=job.dp,
+            pp=job.pp,
+            ffn_sp=job.ffn_sp,
+            start_port=start_port,
+            port_stride=self._settings.port_stride,
+            remote_port=self._settings.remote_port,
+        )
+
+
+def _accl_variables(node: glaunch.Node) -> list[dict[str, str]]:
+    """The NIC choice of the ACCL library, for each local rank."""
+    selects_path = node.environ.get("ACCL_SELECT_PATH") == "1"
+    variables = [
+        {"ACCL_SELECT_PORT": str(rank % 2)} if selects_path else {} for rank in range(node.local_size)
+    ]
+    if not node.environ.get(_NIC_MAP) or node.environ.get("ACCL_USE_NICS"):
+        return variables
+    nics = _nic_map(node.environ[_NIC_MAP])
+    # A map that covers the workers' physical GPUs was made for those, and holds under any visibility list.
+    keys = [str(device and device.index) for device in node.devices]
+    if not all(key in nics for key in keys):
+        keys = [str(rank) for rank in range(node.local_size)]
+    if missing := [key for key in keys if key not in nics]:
+        glaunch.warn(
+            f"{_NIC_MAP} has no entry for local rank {', '.join(missing)}, so no ACCL_USE_NICS is set there."
+        )
+    return [
+        own | ({"ACCL_USE_NICS": nics[key]} if key in nics else {})
+        for own, key in zip(variables, keys, strict=True)
+    ]
+
+
+def _nic_map(text: str) -> Mapping[str, str]:
+    try:
+        nics = json.loads(text)
+    except (ValueError, RecursionError):
+        nics = None
+    if not (isinstance(nics, dict) and all(isinstance(value, str) for value in nics.values())):
+        raise glaunch.UsageError(
+            f'{_NIC_MAP} must be a JSON object of texts, such as {{"0": "mlx5_0", "1": "mlx5_1"}}.'
+        )
+    return nics
+
+
+@glaunch.hookimpl
+def glaunch_settings() -> type:
+    return Settings
+
+
+@glaunch.hookimpl
+def glaunch_topology(job: glaunch.Job, settings: Settings) -> glaunch.Topology:
+    return ParallelTopology(job, settings)

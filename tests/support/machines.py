@@ -1,0 +1,95 @@
+"""Made-up machines: as a `Host`, and as the files that Linux would show for one."""
+
+import os
+from pathlib import Path
+
+from glaunch import Device, Host, Node, format_cpu_list
+from glaunch_plugins.numa import NumaAffinity, Settings
+
+RECORDED = (
+    *(
+        "aws-p4d",
+        "azure-ndv4",
+        "dgx2",
+        "kunpeng920",
+        "lassen-v100",
+        "opteron-cgroup2",
+        "opteron-sparse-nodes",
+    ),
+    *("power9-gpu-memory-nodes", "raptorlake-hybrid", "tioga-mi250x", "xeon-8accel-2ib", "xeon-mlx4"),
+    "xeon-snc-interleaved",
+)
+PCI_IDS = {
+    "nvidia": (0x0302, 0x10DE),
+    "amd": (0x0380, 0x1002),
+    "ascend": (0x1200, 0x19E5),
+    "nic": (0x0207, 0x15B3),
+}
+
+
+def machine(nodes=2, cores=8, threads=2, l3=8, gpus=(), nics=(), kind="nvidia", **changes):
+    """`cores` is per node and `l3` cores per cache; `gpus` and `nics` give each one's node."""
+    total = nodes * cores
+    all_cores = [tuple(core + thread * total for thread in range(threads)) for core in range(total)]
+
+    def cpus(some):
+        return tuple(sorted(cpu for core in some for cpu in core))
+
+    by_node = [all_cores[node * cores : (node + 1) * cores] for node in range(nodes)]
+    numa = {node: cpus(own) for node, own in enumerate(by_node)}
+    fields = {
+        "usable_cpus": cpus(all_cores),
+        "cores": tuple(all_cores),
+        "numa_nodes": numa,
+        "usable_memory_nodes": tuple(numa),
+        "l3_groups": tuple(cpus(own[start : start + l3]) for own in by_node for start in range(0, cores, l3)),
+        "packages": numa,
+        "accelerators": tuple(
+            Device(f"0000:{0x10 + n:02x}:00.0", kind, node, numa.get(node, ()), index=n)
+            for n, node in enumerate(gpus)
+        ),
+        "nics": tuple(
+            Device(f"0000:{0x80 + n:02x}:00.0", "nic", node, numa[node], name=f"mlx5_{n}", rdma_port=1)
+            for n, node in enumerate(nics)
+        ),
+    }
+    return Host(**fields | changes)
+
+
+def bind(host, ranks, environ=None, **settings):
+    node = Node(ranks, host=host, environ=environ)
+    return NumaAffinity(chosen := Settings(**settings), chosen.mode).bind(node), node
+
+
+def write_files(root, files):
+    for name, content in files.items():
+        (path := Path(root, name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{content}\n")
+
+
+def write_tree(root, host):
+    files = {
+        "sys/devices/system/cpu/online": format_cpu_list(host.online_cpus),
+        "proc/self/status": f"Name:\tsh\nCpus_allowed_list:\t{format_cpu_list(host.usable_cpus)}",
+    }
+    for node, cpus in host.numa_nodes.items():
+        files[f"sys/devices/system/node/node{node}/cpulist"] = format_cpu_list(cpus)
+    per_cpu = [("topology/thread_siblings_list", core, format_cpu_list(core)) for core in host.cores]
+    per_cpu += [("topology/physical_package_id", cpus, package) for package, cpus in host.packages.items()]
+    per_cpu += [("cache/index3/shared_cpu_list", cpus, format_cpu_list(cpus)) for cpus in host.l3_groups]
+    per_cpu += [("cache/index3/level", host.online_cpus, 3)]
+    files |= {
+        f"sys/devices/system/cpu/cpu{cpu}/{name}": value for name, cpus, value in per_cpu for cpu in cpus
+    }
+    for device in (*host.accelerators, *host.nics):
+        pci_class, vendor = PCI_IDS[device.kind]
+        facts = {"class": f"0x{pci_class:04x}00", "vendor": hex(vendor), "numa_node": device.numa_node}
+        for name, value in facts.items():
+            files[f"sys/bus/pci/devices/{device.pci}/{name}"] = -1 if value is None else value
+    write_files(root, files)
+    for nic in host.nics:
+        write_files(root, {f"sys/class/infiniband/{nic.name}/ports/1/state": "4: ACTIVE"})
+        os.symlink(
+            f"../../../bus/pci/devices/{nic.pci}", Path(root, f"sys/class/infiniband/{nic.name}/device")
+        )
+    return root
