@@ -84,9 +84,7 @@ def relay(bench: Bench) -> None:
         return elapsed
 
     for lines, how in ((80, "8 kB a write"), (1, "a write per line")):
-        theirs, ours = medians(
-            3, partial(seconds, bench.torchrun, lines), partial(seconds, bench.glaunch, lines)
-        )
+        theirs, ours = seconds(bench.torchrun, lines), seconds(bench.glaunch, lines)
         print_row(f"Relaying 1 GB, {how}", f"{theirs:.1f} s", f"{ours:.1f} s", f"{theirs / ours:.1f}")
 
 

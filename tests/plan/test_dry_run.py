@@ -39,7 +39,7 @@ def test_the_dry_run_for_people(project):
     result = project.run("--dry-run", "--nproc-per-node", 2, project.script("ready()"), "a b", "[bold]")
     assert "train.py 'a b' '[bold]'" in result.out
     assert "WORLD_SIZE=2" in result.out
-    assert "LOCAL_RANK=1" in result.out
+    assert "2 workers on node 0" in result.out
     assert not project.has("ready0")
 
 

@@ -1,5 +1,6 @@
 """Reading a `Host` from hwloc's XML or an NCCL topology file. Bad content raises `ValueError`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from xml.etree.ElementTree import Element
@@ -14,13 +15,15 @@ Cpus = tuple[int, ...]
 def from_hwloc(root: Element) -> Host:
     if (machine := root.find("object")) is None:
         raise ValueError("<topology> holds no <object>")
-    objects = list(machine.iter("object"))
+    objects = defaultdict(list)
+    for item in machine.iter("object"):
+        objects[_type(item)].append(item)
 
     def groups(*types: str) -> list[tuple[int, Cpus]]:
-        found = [item for item in objects if _type(item) in types]
+        found = [item for kind in types for item in objects[kind]]
         return [(int(item.get("os_index", index)), _mask(item, "cpuset")) for index, item in enumerate(found)]
 
-    threads = sorted(index for index, _ in groups("PU"))
+    threads = sorted(int(item.get("os_index", "")) for item in objects["PU"])
     nodes: dict[int, Cpus] = {}
     for node, cpus in groups("NUMANode") or [(0, tuple(threads))]:
         # A node that is only memory is listed with the CPUs that it is near.
@@ -95,10 +98,14 @@ def _hwloc_devices(
     if item.get("type") == "Bridge":
         domain, _, buses = item.get("bridge_pci", "").partition(":[")
         bridges = (*bridges, item.get("pci_busid") or f"host:{domain}:{buses[:2]}")
-    if children := [child for child in item if child.tag == "object" and child.get("type") != "PU"]:
+    if children := [child for child in item if child.tag == "object" and _may_hold_devices(child)]:
         cpus = _mask(item, "cpuset") or cpus
     for child in children:
         yield from _hwloc_devices(child, cpus, bridges, nodes)
+
+
+def _may_hold_devices(item: Element) -> bool:
+    return any(inner.get("type") == "PCIDev" for inner in item.iter("object"))
 
 
 def _hwloc_device(item: Element) -> Device | None:

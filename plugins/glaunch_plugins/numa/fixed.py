@@ -41,7 +41,7 @@ def chunks(node: glaunch.Node) -> Sequence[tuple[int, ...] | None]:
     usable, count = set(node.host.usable_cpus), node.local_size
     runs = [
         [cpu for _, cpu in run]
-        for package in node.host.packages.values() or [node.host.usable_cpus]
+        for package in (node.host.packages or node.host.numa_nodes).values()
         for _, run in groupby(enumerate(sorted(usable.intersection(package))), lambda pair: pair[1] - pair[0])
     ]
     for size in range(-(-len(usable) // count), 0, -1):
