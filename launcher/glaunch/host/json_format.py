@@ -19,7 +19,7 @@ def host_document(host: Host) -> dict[str, Any]:
 def from_document(document: object) -> Host:
     if not isinstance(document, dict) or "format" not in document or "accelerators" not in document:
         raise ValueError("it is JSON, but not the output of glaunch host --json")
-    if document["format"] != 1:
+    if _field(document, "format", int) != 1:
         raise ValueError("a newer glaunch wrote it")
     quota = _field(document, "cpu_quota", int | float | None)
     if quota is not None and not 0 < quota < LIMIT:
