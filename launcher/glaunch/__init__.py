@@ -12,6 +12,7 @@ _HOMES = {
     "Affinity": "placement.api",
     "Binding": "placement.api",
     "Device": "host.model",
+    "Finding": "analysis.api",
     "GlaunchError": "errors",
     "Grid": "worker.grid",
     "Host": "host.model",
@@ -22,7 +23,12 @@ _HOMES = {
     "Outcome": "runs.outcome",
     "Place": "placement.api",
     "Plan": "plan.model",
+    "Profile": "analysis.profile",
+    "ProfileReader": "analysis.api",
     "Provider": "provider",
+    "Recipe": "analysis.api",
+    "RecipeResult": "analysis.api",
+    "Recording": "analysis.api",
     "Request": "provider",
     "Run": "runs.run",
     "Topology": "placement.api",
@@ -43,6 +49,7 @@ __all__ = [
     "Affinity",
     "Binding",
     "Device",
+    "Finding",
     "GlaunchError",
     "Grid",
     "Host",
@@ -53,7 +60,12 @@ __all__ = [
     "Outcome",
     "Place",
     "Plan",
+    "Profile",
+    "ProfileReader",
     "Provider",
+    "Recipe",
+    "RecipeResult",
+    "Recording",
     "Request",
     "Run",
     "Topology",
@@ -71,6 +83,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from glaunch.analysis.api import Finding, ProfileReader, Recipe, RecipeResult, Recording
+    from glaunch.analysis.profile import Profile
     from glaunch.config.job import Job
     from glaunch.errors import GlaunchError, UsageError
     from glaunch.hookspecs import hookimpl

@@ -13,6 +13,7 @@ import pluggy
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
+    from glaunch.analysis.api import ProfileReader, Recipe
     from glaunch.config.job import Job
     from glaunch.placement.api import Affinity, Topology
     from glaunch.plan.model import Worker
@@ -110,6 +111,55 @@ def glaunch_topology(job: Job, settings: Any) -> Topology | Iterable[Topology] |
     @glaunch.hookimpl
     def glaunch_topology():
         return ByNode()
+    ```
+    """
+
+
+@hookspec
+def glaunch_analysis_recipe(settings: Any) -> Recipe | Iterable[Recipe] | None:
+    """Give one or more analyses, which `glaunch analyze --mode NAME` chooses from.
+
+    ```python
+    import glaunch
+
+    class Calls(glaunch.Recipe):
+        "How often each rank communicates."
+
+        name = "calls"
+
+        def run(self, profile, tables):
+            return glaunch.RecipeResult(tables={"calls": profile.ops.group_by("rank").len()})
+
+    @glaunch.hookimpl
+    def glaunch_analysis_recipe():
+        return Calls()
+    ```
+    """
+
+
+@hookspec
+def glaunch_profile_reader(settings: Any) -> ProfileReader | Iterable[ProfileReader] | None:
+    """Give one or more formats for `glaunch analyze` to recognise and read.
+
+    ```python
+    import pathlib
+
+    import glaunch
+
+    class StepLog(glaunch.ProfileReader):
+        name = "step-log"
+        looks_for = "files such as rank0.steps, with each step's microseconds on a line"
+
+        def find(self, files):
+            return [[path] for path in files if path.endswith(".steps")]
+
+        def read(self, paths, size_limit):
+            times = [float(line) for line in pathlib.Path(paths[0]).read_text().split()]
+            return glaunch.Recording(rank=None, tables={"steps": {"step": range(len(times)), "duration_us": times}})
+
+    @glaunch.hookimpl
+    def glaunch_profile_reader():
+        return StepLog()
     ```
     """
 

@@ -17,6 +17,7 @@ from glaunch.plan.ports import HeldPort
 from glaunch.provider import Provider, Request
 from glaunch.registry.registry import Registry, blamed_on, wrong_result
 from glaunch.runs.outcome import Outcome
+from glaunch.runs.profiles import report_profile
 from glaunch.runs.record import Record
 from glaunch.runs.retention import remove_old_records
 from glaunch.runs.storage import new_run_id, record_folder
@@ -64,7 +65,10 @@ class PreparedLaunch:
 
     def run_here(self, plan: Plan) -> Outcome:
         with _not_the_providers_fault():
-            return supervise(self.job, plan, self._open_record(), self._tidy_up)
+            outcome = supervise(self.job, plan, self._open_record(), self._tidy_up)
+            if self.job.profile and outcome.status != "stopped":
+                report_profile(self.job, self.run_id)
+            return outcome
 
     def remember(self, **facts: Any) -> None:
         self._open_record().remember(facts)

@@ -40,7 +40,17 @@ def test_a_launch_imports_nothing_heavy(project):
     result = project.run("--no-python", "true", program=(sys.executable, "-X", "importtime", GLAUNCH))
     imported = set(re.findall(r"\| +(\S+)$", result.err, re.MULTILINE))
     assert "glaunch.supervise.keeper" in imported
-    heavy = {"torch", "click", "rich", "loguru", "psutil", "importlib.metadata", "tomllib"}
+    heavy = {
+        "torch",
+        "click",
+        "rich",
+        "loguru",
+        "psutil",
+        "importlib.metadata",
+        "tomllib",
+        "polars",
+        "msgspec",
+    }
     assert not imported & heavy
 
 

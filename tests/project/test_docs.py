@@ -9,6 +9,7 @@ import pytest
 from glaunch import hookspecs
 from glaunch.registry.registry import HOOKS
 from support.project import BIN, ROOT
+from synthetic import write_kineto
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:<!-- (file|not run): ([^\n]*) -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
@@ -46,6 +47,12 @@ def test_each_hooks_sample_works_and_the_manual_lists_it(project, hook):
     plugin = project.write("sample.py", sample)
     assert hook in project.run("plugins", "--json", "-p", plugin).json["plugins"][-1]["hooks"]
     name = re.search(r'name = "(\w+)"', sample)
+    if hook in ("glaunch_analysis_recipe", "glaunch_profile_reader"):
+        project.write("traces/rank0.steps", "5\n7")
+        write_kineto(project.path / "traces" if name else project.path / "unused", 2)
+        tables = project.run("analyze", "--json", "-p", plugin, "traces").json["tables"]
+        assert len(tables["calls" if name else "step_time"]) == 2
+        name = None
     choice = [{"glaunch_provider": "--on"}.get(hook, hook.replace("glaunch_", "--")), name[1]] if name else []
     result = project.run("-p", plugin, *choice, "--nproc-per-node", 2, project.script())
     assert (result.code, result.err) == (0, "")

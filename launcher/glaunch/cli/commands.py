@@ -2,7 +2,7 @@
 
 import click
 
-from glaunch.cli import completion, config, host, logs, plugins, runs, show, stop
+from glaunch.cli import analyze, completion, config, host, logs, plugins, runs, show, stop
 from glaunch.errors import UsageError, suggestion
 
 _SUBCOMMANDS = (
@@ -11,6 +11,7 @@ _SUBCOMMANDS = (
     show.show,
     logs.logs,
     stop.stop,
+    analyze.analyze,
     host.host,
     completion.launch_stand_in("config"),
     plugins.plugins,

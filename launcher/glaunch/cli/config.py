@@ -74,6 +74,8 @@ def _entry(name: str, value: object, given: Given | None) -> dict[str, Any]:
 def spelt(key: str, value: Any) -> str | None:
     if value in (None, "", [], ()):
         return None
+    if key.replace("_", "-") == "profile-steps":
+        return "{}-{}".format(*value) if value[0] else "all"
     if key == "nnodes":
         return ":".join(map(str, dict.fromkeys(value)))
     if key.endswith("size") and isinstance(value, int) and value % (1 << 20) == 0:

@@ -12,15 +12,15 @@ Usage: glaunch [OPTIONS] SCRIPT [ARGS]...
        glaunch RUN.toml [OPTIONS] [-- ARGS]
 Run a distributed PyTorch job. Every flag of torchrun works as it is."""
 _COMMON = {
-    "Run": ("nproc_per_node", "module", "python", "env", "max_restarts", "time_limit"),
+    "Run": ("nproc_per_node", "module", "env", "max_restarts", "time_limit"),
     "Place": ("nnodes", "node_rank", "master_addr", "affinity", "tp"),
-    "Check": ("dry_run", "help_all"),
+    "Check": ("dry_run", "profile", "help_all"),
 }
 _COMMANDS = """\
 Commands (each has its own --help):
   runs, show, logs, stop    Look at runs, or end one.
-  host, config, plugins     See the machine, settings and plugins in effect.
-  completion                Set up your shell's Tab key."""
+  analyze                   Find the slow rank or link in profiles.
+  host, config, plugins     See what is in effect. Also: completion."""
 
 
 def short_help() -> str:

@@ -14,6 +14,7 @@ PLACEMENT = "Placement"
 LAYOUT = "Parallel layout"
 STOPPING = "Restarting and stopping"
 OUTPUT = "Output"
+PROFILING = "Profiling"
 RECORDS = "Run records"
 SETTINGS = "Settings and plugins"
 NO_EFFECT = "Accepted for torchrun's sake, without effect"
@@ -137,6 +138,12 @@ class Job:
         OUTPUT, since=TORCHRUN)
     verbose: bool = setting(
         False, switch, "", "Log each step that glaunch takes.", OUTPUT, short="-v")
+
+    profile: bool = setting(
+        False, switch, "", "Profile some steps and name a slow rank.", PROFILING)
+    profile_steps: tuple[int, int] = setting(
+        (6, 10), values.step_window, "FIRST-LAST", "The optimizer steps to profile, or all for the whole run.",
+        PROFILING)
 
     name: str | None = setting(
         None, optional(word), "NAME", "A name to find the run by.", RECORDS)

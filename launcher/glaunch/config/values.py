@@ -108,6 +108,28 @@ def items(value: object) -> list[object]:
     return [item.strip() for item in text(value).split(",") if item.strip()]
 
 
+def numbers(value: object) -> list[int]:
+    """Ranks or steps, as in `0-3,8`."""
+    found: set[int] = set()
+    for item in items(value) or [""]:
+        ends = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text(item))
+        if not ends or not 0 <= int(ends[2] or ends[1]) - int(ends[1]) <= 1_000_000:
+            raise ValueError("expected numbers and ranges such as 0-3,8")
+        found.update(range(int(ends[1]), int(ends[2] or ends[1]) + 1))
+    return sorted(found)
+
+
+def step_window(value: object) -> tuple[int, int]:
+    """`FIRST-LAST`, counted from 1. `all` is 0 to 0."""
+    if value == "all" or value in ((0, 0), [0, 0]):
+        return 0, 0
+    ends = list(value) if isinstance(value, list | tuple) else re.split("[-:]", text(value))
+    steps = [between(1, 10**9)(end) for end in ends]
+    if len(steps) not in (1, 2) or steps[0] > steps[-1]:
+        raise ValueError("expected FIRST-LAST, such as 6-10, or all")
+    return steps[0], steps[-1]
+
+
 def one_or_many(value: object) -> tuple[str, ...]:
     return tuple(map(word, value if isinstance(value, list | tuple) else [value]))
 

@@ -21,6 +21,15 @@ def cpu_quota(tree: Tree) -> float | None:
     return min(quotas, default=None)
 
 
+def memory_limit(tree: Tree) -> int | None:
+    """The tightest limit of this cgroup and those above it, in bytes."""
+    names = (
+        f"{folder}/memory.{'max' if is_v2 else 'limit_in_bytes'}"
+        for folder, is_v2 in _folders(tree, "memory")
+    )
+    return min((int(text) for name in names if (text := tree.text(name) or "").isdecimal()), default=None)
+
+
 def cpuset(tree: Tree, what: str) -> tuple[int, ...] | None:
     """The allowed `cpus` or `mems`. Only a copy needs this; a live process can ask the kernel."""
     for folder, is_v2 in _folders(tree, "cpuset"):

@@ -19,6 +19,7 @@ from glaunch.plan.model import Plan, Worker, planned_ports
 from glaunch.plan.ports import check_free
 from glaunch.plan.worker_count import worker_count
 from glaunch.registry.registry import Registry, blamed_on, wrong_result
+from glaunch.runs.profiles import profiling_variables
 
 _UNSUPPORTED_VARIABLES = {
     "TORCHELASTIC_ENABLE_FILE_TIMER": "glaunch runs no watchdog timer server",
@@ -49,6 +50,7 @@ def plan_node(job: Job, run_id: str, registry: Registry) -> Plan:
     places = choosing.places(job, node, registry)
     bindings = choosing.bindings(job, node, registry)
     devices = node.devices if host_if_read(node) else (None,) * size
+    profiling = profiling_variables(job, run_id, inherited) if job.profile else {}
     workers = []
     for local_rank, rank in enumerate(node.ranks):
         worker = Worker(
@@ -62,6 +64,7 @@ def plan_node(job: Job, run_id: str, registry: Registry) -> Plan:
             place=places[local_rank],
         )
         weak, strong = environment.variables(job, meeting, node, worker)
+        strong |= profiling
         worker = replace(worker, env={**strong, **weak, **job.env, **strong})
         if added := _plugin_variables(job, worker, registry):
             worker = replace(worker, env={**worker.env, **added, **job.env, **strong})

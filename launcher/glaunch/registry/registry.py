@@ -129,6 +129,20 @@ class Registry:
         for source in self.enabled:
             if (source.kind, source.name) == (kind, name):
                 self.require(source)
+        offers = self._offers(kind, expected, **arguments)
+        for offer, source in offers:
+            if offer.name == name:
+                return offer, source
+        raise self._not_offered(kind, name, [offer.name for offer, _ in offers])
+
+    def all_named(self, kind: str, expected: type[Any]) -> list[tuple[Any, Source]]:
+        """Everything of one kind. A plugin that cannot be imported costs a warning."""
+        for source in self.enabled:
+            if source.kind == kind and not self.load(source):
+                messages.warn(self._failure(source) + " Going on without it.")
+        return self._offers(kind, expected)
+
+    def _offers(self, kind: str, expected: type[Any], **arguments: object) -> list[tuple[Any, Source]]:
         offers = [
             (offer, source)
             for source, result in self.results(f"glaunch_{kind}", kind, **arguments)
@@ -140,10 +154,7 @@ class Registry:
                     source, f"glaunch_{kind}", offer, f"a glaunch.{expected.__name__} with a name"
                 )
         _refuse_clashes(kind, [(offer.name, source) for offer, source in offers])
-        for offer, source in offers:
-            if offer.name == name:
-                return offer, source
-        raise self._not_offered(kind, name, [offer.name for offer, _ in offers])
+        return offers
 
     def results(self, hook: str, kind: str = "", **arguments: object) -> Iterator[tuple[Source, Any]]:
         """Call `hook` of each loaded plugin that has it, with that plugin's own settings."""

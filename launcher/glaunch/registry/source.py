@@ -42,7 +42,7 @@ def installed_sources() -> list[Source]:
     sources = []
     for entry in entry_points("glaunch"):
         kind, _, name = entry.name.partition(".") if "." in entry.name else ("", "", entry.name)
-        sources.append(Source(name, kind, entry.target, entry.distribution, entry.version))
+        sources.append(Source(name, kind.replace("-", "_"), entry.target, entry.distribution, entry.version))
     return sources
 
 

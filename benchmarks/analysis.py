@@ -1,0 +1,123 @@
+"""`glaunch analyze` beside HolisticTraceAnalysis and msprof-analyze, as whole commands.
+
+    .venv/bin/python benchmarks/analysis.py PEERS_VENV NCCL_TRACE.json.gz
+
+PEERS_VENV has HolisticTraceAnalysis==0.5.0 and msprof-analyze==26.2.0. Without them, glaunch is timed alone.
+"""
+
+import gzip
+import json
+import shutil
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from harness import Bench, describe_machine, installed, print_header, print_row
+from synthetic import write_ascend
+
+HTA = """
+import sys
+from hta.trace_analysis import TraceAnalysis
+analysis = TraceAnalysis(trace_dir=sys.argv[1])
+analysis.get_temporal_breakdown(visualize=False)
+analysis.get_comm_comp_overlap(visualize=False)
+"""
+REPEATS = 6
+
+
+def measure(bench: Bench, command: Sequence[str]) -> tuple[float, float]:
+    """Seconds, and the peak of the resident megabytes summed over all processes."""
+    shutil.rmtree(bench.folder / "out", ignore_errors=True)
+    (bench.folder / "out").mkdir()
+    started, peak = time.perf_counter(), 0
+    with bench.start(command) as job:
+        root = psutil.Process(job.pid)
+        while job.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_info().rss for p in (root, *root.children(recursive=True))))
+            time.sleep(0.03)
+    if job.returncode:
+        raise SystemExit(f"{' '.join(command)} exited with {job.returncode}")
+    return time.perf_counter() - started, peak / 1e6
+
+
+def write_long_traces(folder: Path, source: Path, ranks: int) -> None:
+    """The trace, six times in a row, for each rank."""
+    trace = json.loads(gzip.decompress(source.read_bytes()))
+    events = []
+    for repeat in range(REPEATS):
+        for event in trace["traceEvents"]:
+            args = {
+                k: v + repeat * 10**6 if k in ("correlation", "External id") else v
+                for k, v in event.get("args", {}).items()
+            }
+            name, _, step = event["name"].partition("ProfilerStep#")
+            name = f"ProfilerStep#{int(step) + 3 * repeat}" if step else name
+            events.append(
+                {
+                    **event,
+                    "name": name,
+                    "ts": event["ts"] + repeat * 10**6,
+                    **({"args": args} if args else {}),
+                }
+            )
+    folder.mkdir()
+    body = json.dumps(events)
+    for rank in range(ranks):
+        info = {"backend": "nccl", "rank": rank, "world_size": ranks}
+        head = json.dumps({"schemaVersion": 1, "distributedInfo": info}, indent=1)[:-1]
+        (folder / f"rank{rank}.json").write_text(f'{head}, "traceEvents": {body}}}')
+
+
+def compare(bench: Bench, title: str, folder: str, peer: Sequence[str] | None) -> None:
+    size = sum(path.stat().st_size for path in (bench.folder / folder).rglob("*") if path.is_file()) / 1e6
+    ours = sorted(measure(bench, [*bench.glaunch, "analyze", folder, "-o", "out"]) for _ in range(3))[1]
+    cells = ["", f"{ours[0]:.1f} s, {ours[1]:.0f} MB", "", ""]
+    if peer and Path(peer[0]).exists():
+        theirs = measure(bench, peer)
+        if not (any((bench.folder / "out").rglob("cluster*.*")) or HTA in peer):
+            raise SystemExit(f"{peer[0]} wrote no result")
+        cells[0] = f"{theirs[0]:.1f} s, {theirs[1]:.0f} MB"
+        cells[2:] = f"{theirs[0] / ours[0]:.1f}", f"{ours[1] / theirs[1]:.2f}"
+    print_row(f"{title} ({size:.0f} MB)", *cells)
+    shutil.rmtree(bench.folder / folder)
+
+
+def main() -> None:
+    if len(sys.argv) != 3:
+        raise SystemExit(__doc__)
+    peers = Path(sys.argv[1]).absolute() / "bin"
+    with installed() as bench:
+        print(describe_machine())
+        print_header("Work", "Peer", "glaunch", "Times faster", "Part of its memory")
+        write_long_traces(bench.folder / "kineto", Path(sys.argv[2]), 8)
+        compare(
+            bench,
+            "8 Kineto traces, beside HTA",
+            "kineto",
+            [str(peers / "python"), "-c", HTA, "kineto"],
+        )
+        msprof = [
+            str(peers / "msprof-analyze"),
+            "cluster",
+            "-d",
+            "ascend",
+            "-o",
+            "out",
+            "-m",
+            "all",
+            "--force",
+        ]
+        for kind in ("text", "db"):
+            write_ascend(bench.folder / "ascend", 64, 2000, as_db=kind == "db")
+            compare(bench, f"Ascend {kind}, 64 ranks of 2,000 ops, beside msprof-analyze", "ascend", msprof)
+        write_ascend(bench.folder / "ascend", 640, 2000, as_db=True)
+        compare(bench, "Ascend db, 640 ranks of 2,000 ops", "ascend", None)
+
+
+if __name__ == "__main__":
+    main()

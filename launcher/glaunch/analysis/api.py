@@ -1,0 +1,79 @@
+"""What profile readers and analysis recipes get and give. Times are microseconds, and sizes bytes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from polars import DataFrame
+
+    from glaunch.analysis.profile import Profile
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    """What one file or folder says about one rank."""
+
+    rank: int | None
+    tables: Mapping[str, Mapping[str, Sequence[Any]]]
+    """Tables of `Profile` as columns, without `rank`. A column that is left out is null."""
+    world_size: int | None = None
+    began: float | None = None
+    """Seconds since the epoch. Of two recordings of the same steps, the later is used."""
+    process: str | None = None
+    """What tells one run's process from another's, if a rank's steps can be spread over several files."""
+    is_supplement: bool = False
+    """Whether it adds to a rank's profile, as a Flight Recorder dump does, and is not one itself."""
+    host: str | None = None
+    host_uid: str | None = None
+    device: int | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    skipped: Sequence[tuple[str, str]] = ()
+    """The path of each part that could not be read, and why."""
+
+
+class ProfileReader(ABC):
+    """A format of profiler output."""
+
+    name: str
+    looks_for: str
+    """Completes "looked for ...", for when nothing is found."""
+
+    @abstractmethod
+    def find(self, files: Sequence[str]) -> Iterable[Sequence[str]]:
+        """Claim files, as one list for each recording. The first path of a list names it to the user."""
+
+    @abstractmethod
+    def read(self, paths: Sequence[str], size_limit: int) -> Recording:
+        """Read one recording, in a child process. What it raises is reported, and the rest goes on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    kind: str
+    ranks: Sequence[int]
+    """The ranks at fault."""
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeResult:
+    tables: Mapping[str, DataFrame] = field(default_factory=dict)
+    """One whose name starts with `_` is only for the recipes that need this one."""
+    findings: Sequence[Finding] = ()
+    skipped: Sequence[tuple[str, str]] = ()
+    """What was left out, and why."""
+
+
+class Recipe(ABC):
+    """An analysis, chosen by `glaunch analyze --mode NAME`. The docstring's first line describes it."""
+
+    name: str
+    needs: Sequence[str] = ()
+
+    @abstractmethod
+    def run(self, profile: Profile, tables: Mapping[str, DataFrame]) -> RecipeResult:
+        """`tables` are those of the recipes in `needs`. Other recipes run meanwhile, in other threads."""

@@ -1,0 +1,208 @@
+"""`cluster_analysis.db`, with msprof-analyze's tables, columns and units: ms, MB and GB/s."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from itertools import chain
+
+import polars as pl
+from polars import col, lit
+
+from glaunch.analysis.profile import STEP_TIMES
+from glaunch.analysis.runner import Analysis
+
+DatabaseError = sqlite3.Error
+TOTAL = "Total Op Info"
+STEP = pl.format("step{}", col("step").cast(pl.String).fill_null(""))
+_STEP_COLUMNS = (
+    *("computing", "communication_not_overlapped", "overlapped", "communication", "free", "stage", "bubble"),
+    *("communication_not_overlapped_and_exclude_receive", "preparing"),
+)
+_STATISTICS = ("Mean", "Std", "Min", "Q1", "Median", "Q3", "Max", "Sum")
+_MOST_VALUES = 999
+
+
+def ms(name: str) -> pl.Expr:
+    return col(name) / 1e3
+
+
+def mb(name: str) -> pl.Expr:
+    return col(name) / 1e6
+
+
+def rounded(name: str) -> pl.Expr:
+    """Four decimals, and 0 where there was nothing to divide by."""
+    return col(name).fill_null(0).round(4)
+
+
+def rank_tuple(name: str, separator: str) -> pl.Expr:
+    return pl.format("({})", col(name).cast(pl.List(pl.String)).list.join(separator))
+
+
+def with_totals(tables: Mapping[str, pl.DataFrame], name: str) -> pl.DataFrame:
+    return pl.concat(
+        [tables[name], tables[f"{name}_sum"].with_columns(name=lit(TOTAL))], how="diagonal_relaxed"
+    )
+
+
+def write(analysis: Analysis, folder: str) -> None:
+    with closing(sqlite3.connect(os.path.join(folder, "cluster_analysis.db"))) as database:
+        # The folder is renamed into place only when complete, so the file needs no journal.
+        database.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+        for name, frame in chain(_communication(analysis.tables), _cluster(analysis.tables), _slow(analysis)):
+            if not frame.is_empty():
+                _insert(database, name, frame)
+        database.commit()
+
+
+def _insert(database: sqlite3.Connection, name: str, frame: pl.DataFrame) -> None:
+    kinds = {pl.String: "TEXT", pl.Float64: "REAL"}
+    columns = ", ".join(
+        f'"{column}" {kinds.get(type(dtype), "INTEGER")}' for column, dtype in frame.schema.items()
+    )
+    database.execute(f"CREATE TABLE {name} ({columns})")
+    # Many rows to a statement take half the time of one each.
+    row, per_statement = f"({','.join('?' * frame.width)})", _MOST_VALUES // frame.width
+    for rows in frame.iter_slices(per_statement * 256):
+        values: list[object] = [None] * (rows.height * rows.width)
+        for index, column in enumerate(rows):
+            values[index :: rows.width] = column.to_list()
+        for start in range(0, len(values), per_statement * rows.width):
+            some = values[start : start + per_statement * rows.width]
+            database.execute(f"INSERT INTO {name} VALUES {','.join([row] * (len(some) // rows.width))}", some)
+
+
+def _communication(tables: Mapping[str, pl.DataFrame]) -> Iterator[tuple[str, pl.DataFrame]]:
+    op = {"step": STEP, "rank_id": col("rank"), "hccl_op_name": col("name"), "group_name": col("group")}
+    if "communication_time" in tables:
+        yield (
+            "ClusterCommunicationTime",
+            with_totals(tables, "communication_time").select(
+                **op,
+                start_timestamp=col("start_us").fill_null(0),
+                elapsed_time=ms("duration_us"),
+                transit_time=ms("transit_us"),
+                wait_time=ms("wait_us"),
+                synchronization_time=ms("sync_us"),
+                idle_time=ms("idle_us"),
+                synchronization_time_ratio=rounded("sync_ratio"),
+                wait_time_ratio=rounded("wait_ratio"),
+            ),
+        )
+        yield (
+            "ClusterCommunicationBandwidth",
+            with_totals(tables, "bandwidth").select(
+                **op,
+                band_type=col("transport"),
+                transit_size=mb("bytes"),
+                transit_time=ms("transit_us"),
+                bandwidth=rounded("gb_per_s"),
+                large_packet_ratio=col("large_packet_ratio").fill_null(0),
+                package_size=mb("packet_bytes").fill_null(0),
+                count=col("packets").fill_null(0),
+                total_duration=ms("packets_us").fill_null(0),
+            ),
+        )
+    if "matrix" in tables:
+        yield (
+            "ClusterCommunicationMatrix",
+            with_totals(tables, "matrix")
+            .filter(col("basis") != "model")
+            .select(
+                step=STEP,
+                hccl_op_name=col("name"),
+                group_name=col("group"),
+                src_rank=col("src"),
+                dst_rank=col("dst"),
+                transport_type=col("transport"),
+                op_name=col("example").fill_null(""),
+                transit_size=mb("bytes"),
+                transit_time=ms("transit_us"),
+                bandwidth=pl.when(col("transit_us").is_not_null()).then(col("gb_per_s").fill_null(0)),
+            ),
+        )
+
+
+def _cluster(tables: Mapping[str, pl.DataFrame]) -> Iterator[tuple[str, pl.DataFrame]]:
+    if "groups" in tables:
+        yield (
+            "CommunicationGroupMapping",
+            tables["groups"].select(
+                "type",
+                rank_set=rank_tuple("members", ","),
+                group_name="group",
+                group_id="group_id",
+                pg_name="description",
+            ),
+        )
+    if "step_time" in tables:
+        yield (
+            "ClusterStepTraceTime",
+            tables["step_time"].select(
+                col("step").cast(pl.String),
+                "type",
+                pl.coalesce(col("rank").cast(pl.String), rank_tuple("stage_ranks", ", ")).alias("index"),
+                *(col(ours).alias(theirs) for ours, theirs in zip(STEP_TIMES, _STEP_COLUMNS, strict=True)),
+                *(f"{axis}_index" for axis in ("dp", "pp", "tp")),
+            ),
+        )
+    if "hosts" in tables:
+        hosts = tables["hosts"].drop_nulls("host").with_columns(hostUid=pl.coalesce("host_uid", "host"))
+        yield "HostInfo", hosts.select("hostUid", hostName="host").unique(maintain_order=True)
+        yield (
+            "RankDeviceMap",
+            hosts.select(rankId="rank", deviceId="device", hostUid="hostUid", profilePath="path"),
+        )
+    if "base_info" in tables:
+        yield "ClusterBaseInfo", tables["base_info"]
+
+
+def _slow(analysis: Analysis) -> Iterator[tuple[str, pl.DataFrame]]:
+    tables = analysis.tables
+    names = analysis.profile.groups.select("group", GroupName=pl.coalesce("group_id", "group"))
+    statistics = {
+        "Count": col("count"),
+        **{f"{name}Ns": col(f"{name.lower()}_us") * 1e3 for name in _STATISTICS},
+    }
+    if "slow_rank" in tables:
+        yield "SlowRank", tables["slow_rank"].select(rankId="rank", slowAffectCount="late_ops")
+        yield (
+            "SlowOpStats",
+            tables["late_arrivals"]
+            .join(names, on="group", how="left")
+            .select(
+                SlowRank=col("rank").cast(pl.String),
+                OpName="name",
+                GroupName="GroupName",
+                Timestamp=col("start_us").round().cast(pl.Int64, strict=False) * 1000,
+                **statistics,
+            ),
+        )
+    if "uneven_transfers" in tables:
+        yield (
+            "SlowLinkSum",
+            tables["uneven_transfers"].select(
+                opTypeRelatedRanksDataSize=pl.format("{}{}_{}", "op_type", "size", "bytes"),
+                **statistics,
+                offsetRatio="deviations",
+                maxRank=lit(None, pl.Int64),
+                minRank=lit(None, pl.Int64),
+            ),
+        )
+        yield (
+            "SlowLinkOps",
+            tables["uneven_transfer_ops"]
+            .join(names, on="group", how="left")
+            .select(
+                rankId="rank",
+                groupName="GroupName",
+                communicationTime=(col("duration_us") * 1e3).round().cast(pl.Int64, strict=False),
+                opName="name",
+                opType="op_type",
+                dataType="dtype",
+                dataSize="bytes",
+                transmitTime=(col("transfer_us") * 1e3).round().cast(pl.Int64, strict=False),
+                relatedRanks="size",
+            ),
+        )

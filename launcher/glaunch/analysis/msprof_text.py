@@ -1,0 +1,171 @@
+"""The files that msprof-analyze writes for text input, with its names, keys and units."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+import msgspec
+import polars as pl
+from polars import col
+
+from glaunch.analysis.msprof_db import STEP, TOTAL, mb, ms, rank_tuple, rounded, with_totals
+from glaunch.analysis.profile import STEP_TIMES
+from glaunch.analysis.runner import Analysis
+
+_STEP_COLUMNS = (
+    *("Computing", "Communication(Not Overlapped)", "Overlapped", "Communication", "Free", "Stage", "Bubble"),
+    *("Communication(Not Overlapped and Exclude Receive)", "Preparing"),
+)
+_TRANSPORTS = ("RDMA", "HCCS", "PCIE", "SDMA", "SIO")
+_IDLE = '{"Transit Size(MB)":0,"Transit Time(ms)":0,"Bandwidth(GB/s)":0,"Large Packet Ratio":0,"Size Distribution":{}}'
+_OP = ("group", "step", "name", "rank")
+_ROWS_AT_ONCE = 20_000
+
+
+def write(analysis: Analysis, folder: str) -> None:
+    tables = analysis.tables
+    keys = {
+        group: str(tuple(members))
+        for group, members in analysis.profile.groups.select("group", "members").iter_rows()
+    }
+    if "groups" in tables:
+        with open(os.path.join(folder, "communication_group.json"), "w") as file:
+            json.dump(_groups(tables["groups"]), file)
+    if "step_time" in tables:
+        _steps(tables["step_time"]).write_csv(
+            os.path.join(folder, "cluster_step_trace_time.csv"), null_value="NA"
+        )
+    if "communication_time" in tables:
+        _write_nested(os.path.join(folder, "cluster_communication.json"), _op_entries(tables, keys))
+    if "matrix" in tables:
+        _write_nested(os.path.join(folder, "cluster_communication_matrix.json"), _link_entries(tables, keys))
+
+
+def _groups(groups: pl.DataFrame) -> dict[str, Any]:
+    rows = groups.select(
+        "type", rank_set="members", group_name="group", group_id="group_id", pg_name="description"
+    )
+    by_type = {kind: rows.filter(col("type") == kind)["rank_set"].to_list() for kind in ("collective", "p2p")}
+    return {**by_type, "comm_group_parallel_info": rows.fill_null("").to_dicts()}
+
+
+def _steps(steps: pl.DataFrame) -> pl.DataFrame:
+    indices = [col(f"{axis}_index").alias(f"{axis.upper()} Index") for axis in ("dp", "pp", "tp")]
+    return steps.select(
+        col("step").alias("Step"),
+        col("type").alias("Type"),
+        pl.coalesce(col("rank").cast(pl.String), rank_tuple("stage_ranks", ", ")).alias("Index"),
+        *(col(ours).alias(theirs) for ours, theirs in zip(STEP_TIMES, _STEP_COLUMNS, strict=True)),
+        *(indices if steps["dp_index"].is_not_null().any() else ()),
+    )
+
+
+def _object(fields: Mapping[str, pl.Expr]) -> pl.Expr:
+    return pl.struct(value.alias(key) for key, value in fields.items()).struct.json_encode()
+
+
+def _keyed(frame: pl.DataFrame, keys: Mapping[str, str]) -> pl.DataFrame:
+    ranks = col("group").replace_strict(keys, default="()", return_dtype=pl.String)
+    return frame.with_columns(
+        ranks=ranks, step_key=STEP, op=pl.format("{}@{}", "name", col("group").fill_null(""))
+    )
+
+
+def _op_entries(tables: Mapping[str, pl.DataFrame], keys: Mapping[str, str]) -> Iterator[tuple[str, ...]]:
+    ops = _keyed(with_totals(tables, "communication_time"), keys).sort("ranks", "step_key", "op", "rank")
+    transfers = with_totals(tables, "bandwidth")
+    transports = dict.fromkeys((*_TRANSPORTS, *transfers["transport"].drop_nulls().unique()))
+    times = {
+        "Elapse Time(ms)": ms("duration_us"),
+        "Transit Time(ms)": ms("transit_us"),
+        "Wait Time(ms)": ms("wait_us"),
+        "Synchronization Time(ms)": ms("sync_us"),
+        "Idle Time(ms)": ms("idle_us"),
+        "Wait Time Ratio": rounded("wait_ratio"),
+        "Synchronization Time Ratio": rounded("sync_ratio"),
+    }
+    time_info = (
+        pl.when(col("name") == TOTAL)
+        .then(_object(times))
+        .otherwise(_object({"Start Timestamp(us)": col("start_us"), **times}))
+    )
+    # A slice at a time, so that the text of the whole file is never in memory.
+    for some in ops.iter_slices(_ROWS_AT_ONCE):
+        described = _transport_entries(transfers.filter(col("name").is_in(some["name"].unique().to_list())))
+        pieces: list[pl.Expr] = []
+        for index, transport in enumerate(transports):
+            own = described.filter(col("transport") == transport).select(
+                *_OP, col("entry").alias(f"entry{index}")
+            )
+            some = some.join(own, on=_OP, how="left", nulls_equal=True, maintain_order="left")
+            pieces += [
+                pl.lit(f"{',' if index else ''}{json.dumps(transport)}:"),
+                col(f"entry{index}").fill_null(_IDLE),
+            ]
+        entry = pl.concat_str(
+            pl.lit('"'), col("rank"), pl.lit('":{"Communication Time Info":'), time_info,
+            pl.lit(',"Communication Bandwidth Info":{'), *pieces, pl.lit("}}"),
+        )  # fmt: skip
+        yield from some.select("ranks", "step_key", "op", entry.alias("entry")).iter_rows()
+
+
+def _transport_entries(transfers: pl.DataFrame) -> pl.DataFrame:
+    # A size is a key, so it must be spelt as Python spells it.
+    spellings = {size: repr(round(size / 1e6, 9)) for size in transfers["packet_bytes"].drop_nulls().unique()}
+    spelt = col("packet_bytes").replace_strict(spellings, default=None, return_dtype=pl.String)
+    packet = pl.format('"{}":[{},{}]', spelt, "packets", ms("packets_us"))
+    merged = (
+        transfers.with_columns(packet=packet)
+        .group_by(*_OP, "transport")
+        .agg(col("bytes", "transit_us", "gb_per_s", "large_packet_ratio").first(), col("packet").drop_nulls())
+    )
+    numbers = _object(
+        {
+            "Transit Size(MB)": mb("bytes"),
+            "Transit Time(ms)": ms("transit_us"),
+            "Bandwidth(GB/s)": rounded("gb_per_s"),
+            "Large Packet Ratio": col("large_packet_ratio").fill_null(0),
+        }
+    )
+    entry = pl.concat_str(
+        numbers.str.strip_suffix("}"),
+        pl.lit(',"Size Distribution":{'),
+        col("packet").list.join(","),
+        pl.lit("}}"),
+    )
+    return merged.select(*_OP, "transport", entry=entry)
+
+
+def _link_entries(tables: Mapping[str, pl.DataFrame], keys: Mapping[str, str]) -> Iterator[tuple[str, ...]]:
+    links = _keyed(with_totals(tables, "matrix").drop_nulls(["src", "dst"]), keys).sort(
+        "ranks", "step_key", "op", "src", "dst"
+    )
+    link = {
+        "Transport Type": col("transport"),
+        "Transit Time(ms)": ms("transit_us"),
+        "Transit Size(MB)": mb("bytes"),
+        "Op Name": col("example").fill_null(""),
+        "Bandwidth(GB/s)": rounded("gb_per_s"),
+    }
+    return links.select(
+        "ranks", "step_key", "op", pl.format('"{}-{}":{}', "src", "dst", _object(link))
+    ).iter_rows()
+
+
+def _write_nested(path: str, rows: Iterable[tuple[str, ...]]) -> None:
+    """Sorted rows of three keys and a member's text, as three levels of JSON objects."""
+    with open(path, "wb") as file:
+
+        def level(inner: Iterable[tuple[str, ...]], depth: int) -> None:
+            if depth == 3:
+                file.write(b"{%s}" % ",".join(row[3] for row in inner).encode())
+                return
+            file.write(b"{")
+            for index, (key, members) in enumerate(groupby(inner, lambda row: row[depth])):
+                file.write(b"%s%s:" % (b"," if index else b"", msgspec.json.encode(key)))
+                level(members, depth + 1)
+            file.write(b"}")
+
+        level(rows, 0)

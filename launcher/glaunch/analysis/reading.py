@@ -1,0 +1,152 @@
+"""Finding the recordings under a path, and reading them in parallel."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import psutil
+
+from glaunch.analysis.api import ProfileReader, Recording
+from glaunch.errors import UsageError, reason
+from glaunch.host.cgroups import cpu_quota, memory_limit
+from glaunch.host.tree import Tree
+from glaunch.registry.registry import blamed_on
+from glaunch.registry.source import Source
+from glaunch.supervise.linux import die_with_parent
+
+OUTPUT_FOLDERS = ("glaunch_analysis", "cluster_analysis_output")
+SIZE_LIMIT = 2 << 30
+_DEPTH, _MOST_FILES = 6, 200_000
+_WORTH_A_PROCESS = 4 << 20
+_MEMORY_PER_BYTE, _GZIP_RATIO = 4, 12
+_LIKE_PROFILES = (".json", ".gz", ".db", ".pkl", ".pickle")
+
+Skipped = list[tuple[str, str]]
+
+
+class Unit(NamedTuple):
+    reader: ProfileReader
+    paths: Sequence[str]
+
+
+# Set before the fork, so that a reader from a plugin file need not be pickled.
+_units: Sequence[Unit] = ()
+
+
+def find_units(root: str, readers: Sequence[tuple[ProfileReader, Source]], skipped: Skipped) -> list[Unit]:
+    files = _files_under(root, skipped)
+    units = []
+    for reader, owner in readers:
+        with blamed_on(owner, "find"):
+            found = [Unit(reader, list(paths)) for paths in reader.find(files)]
+        claimed = {path for unit in found for path in unit.paths}
+        files = [path for path in files if path not in claimed]
+        units += found
+    skipped += [
+        (path, _why_unclaimed(path)) for path in files if path == root or path.endswith(_LIKE_PROFILES)
+    ]
+    return units
+
+
+@contextmanager
+def reading(units: Sequence[Unit], size_limit: int) -> Iterator[Iterator[Recording | str]]:
+    """Start reading at once. Gives each unit's recording in turn, or why it has none."""
+    global _units
+    _units = units
+    if (workers := _worker_count(units)) < 2:
+        yield (_read(index, size_limit) for index in range(len(units)))
+        return
+    context = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(workers, context, initializer=_begin, initargs=(os.getpid(),))
+    # Only a few results wait at a time, so memory does not grow with the number of ranks.
+    ahead = 4 * workers
+    pending = [pool.submit(_read, index, size_limit) for index in range(min(ahead, len(units)))]
+
+    def results() -> Iterator[Recording | str]:
+        for index in range(len(units)):
+            try:
+                result = pending.pop(0).result() if pending else _read(index, size_limit)
+            except BrokenProcessPool:
+                result = "the process that read it was killed, probably for lack of memory"
+            with suppress(BrokenProcessPool):
+                if index + ahead < len(units):
+                    pending.append(pool.submit(_read, index + ahead, size_limit))
+            if index == len(units) - 1:
+                pool.shutdown()
+            yield result
+
+    children = multiprocessing.active_children()
+    try:
+        yield results()
+    finally:
+        for child in children:
+            child.kill()
+        pool.shutdown(cancel_futures=True)
+
+
+def _begin(parent: int) -> None:
+    die_with_parent(parent)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _read(index: int, size_limit: int) -> Recording | str:
+    reader, paths = _units[index]
+    try:
+        found = reader.read(paths, size_limit)
+    except RecursionError:
+        return "it is nested too deeply"
+    except ValueError as error:
+        return str(error)
+    except Exception as error:
+        return f"the {reader.name} reader cannot read it: {reason(error)}"
+    return found if isinstance(found, Recording) else f"the {reader.name} reader gave no glaunch.Recording"
+
+
+def _worker_count(units: Sequence[Unit]) -> int:
+    sizes = [
+        sum(_size(path) * (_GZIP_RATIO if path.endswith(".gz") else 1) for path in unit.paths)
+        for unit in units
+    ]
+    if sum(sizes) < _WORTH_A_PROCESS:
+        return 1
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    memory = min(psutil.virtual_memory().available, memory_limit(Tree()) or float("inf"))
+    return int(min(cpus, cpu_quota(Tree()) or cpus, len(units), memory / 2 / (_MEMORY_PER_BYTE * max(sizes))))
+
+
+def _size(path: str) -> int:
+    return os.path.getsize(path) if os.path.isfile(path) else 0
+
+
+def _files_under(root: str, skipped: Skipped) -> list[str]:
+    if not os.path.isdir(root):
+        return [root]
+    files: list[str] = []
+    walk = os.walk(
+        root, onerror=lambda error: skipped.append((error.filename, reason(error))), followlinks=True
+    )
+    for folder, subfolders, names in walk:
+        is_deep = os.path.relpath(folder, root).count(os.sep) + 1 >= _DEPTH
+        subfolders[:] = sorted(
+            n for n in subfolders if not (is_deep or n in OUTPUT_FOLDERS or n.startswith("."))
+        )
+        paths = (os.path.join(folder, name) for name in sorted(names) if not name.startswith("."))
+        files += filter(os.path.isfile, paths)
+        if len(files) > _MOST_FILES:
+            raise UsageError(
+                f"{root} holds over {_MOST_FILES} files. Name the folder of the profiles itself."
+            )
+    return files
+
+
+def _why_unclaimed(path: str) -> str:
+    if not os.access(path, os.R_OK):
+        return "it cannot be read"
+    if path.endswith((".pkl", ".pickle")):
+        return "a pickle can run code, so none is loaded; dump it as JSON"
+    return "it is no profile of a known format" if _size(path) else "it is empty"

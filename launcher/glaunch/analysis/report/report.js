@@ -1,0 +1,112 @@
+// Text from a trace reaches the page only through textContent. Charts, which read markup, get only numbers.
+const data = JSON.parse(document.getElementById("data").textContent);
+const page = document.querySelector("main");
+const charts = [];
+
+function add(parent, tag, text, className) {
+  const element = parent.appendChild(document.createElement(tag));
+  if (text !== undefined) element.textContent = text ?? "–";
+  if (className) element.className = className;
+  return element;
+}
+
+function section(parent, id, title, hint) {
+  const element = add(parent, "section");
+  element.id = id;
+  add(element, "h2", title);
+  if (hint) add(element, "p", hint, "hint");
+  return element;
+}
+
+function scaled(value, units) {
+  if (value === null) return null;
+  const power = Math.max(0, Math.min(units.length - 1, Math.floor(Math.log10(value || 1) / 3)));
+  return `${Number((value / 1000 ** power).toPrecision(3))} ${units[power]}`;
+}
+const time = (us) => scaled(us, ["µs", "ms", "s"]);
+const size = (bytes) => scaled(bytes, ["B", "kB", "MB", "GB", "TB"]);
+const rate = (gbPerSecond) => (gbPerSecond === null ? null : `${size(gbPerSecond * 1e9)}/s`);
+
+function table(parent, titles, rows, firstNumber = Infinity) {
+  const element = add(add(parent, "div", undefined, "scroll"), "table");
+  [titles, ...rows].forEach((cells, line) => {
+    const row = add(element, "tr");
+    cells.forEach((cell, index) => add(row, line ? "td" : "th", cell, index >= firstNumber ? "number" : ""));
+  });
+}
+
+function chart(parent, traces, layout) {
+  const element = add(parent, "div", undefined, "chart");
+  const common = { margin: { t: 30, r: 10, b: 45, l: 60 }, font: { family: "system-ui, sans-serif" } };
+  // Drawn once the whole page is laid out, so that each chart knows its width.
+  charts.push(() => Plotly.newPlot(element, traces, { ...common, ...layout }, { displayModeBar: false, responsive: true }));
+}
+
+function rankAxis(title, count) {
+  return { title: { text: title }, type: "category", tickangle: 0, nticks: Math.min(count + 1, 17), showgrid: false };
+}
+
+function drawFindings() {
+  const element = section(page, "findings", "Findings");
+  if (!data.findings.length) add(element, "p", "Nothing stands out.", "finding none");
+  for (const { kind, message } of data.findings) {
+    add(element, "p", message, kind === "missing_rank" ? "finding missing_rank" : "finding");
+  }
+}
+
+function drawBreakdown({ rank, ...columns }) {
+  const hint = "A late rank waits least, so its communication is the shortest. Drag to zoom.";
+  const parts = [["compute_us", "compute", "#3b74b8"], ["non_compute_us", "communication and copies", "#e8952f"], ["idle_us", "idle", "#c5ccd6"]];
+  const traces = parts.map(([column, name, color]) => ({
+    type: "bar", name, x: rank, y: columns[column].map((us) => us / 1000), marker: { color, line: { width: 0 } },
+    hovertemplate: `rank %{x}: %{y:.4~g} ms ${name}<extra></extra>`,
+  }));
+  const marks = data.blamed.filter((blamed) => rank.includes(blamed)).slice(0, 16).map((blamed) => (
+    { x: rank.indexOf(blamed), y: 1, yref: "paper", yanchor: "bottom", text: `▼ ${blamed}`, showarrow: false, font: { color: "#c62828" } }
+  ));
+  chart(section(page, "breakdown", "Where each rank's time went", hint), traces, {
+    barmode: "stack", bargap: rank.length > 100 ? 0 : 0.25, height: 360, annotations: marks,
+    legend: { orientation: "h", y: -0.22 }, xaxis: rankAxis("rank", rank.length), yaxis: { title: { text: "ms" } },
+  });
+}
+
+function drawHeatMap(parent, { axis, block, cells }, rows, columns, divisor, unit, colour, describe) {
+  const z = axis.map(() => axis.map(() => null));
+  const text = axis.map(() => axis.map(() => ""));
+  for (const [y, x, row, column, value] of cells) {
+    z[y][x] = value / divisor;
+    text[y][x] = describe(row, column, value);
+  }
+  if (block > 1) add(parent, "p", `A cell covers ${block} × ${block} ranks and shows its largest pair.`, "hint");
+  const gap = axis.length <= 32 ? 1 : 0;
+  chart(parent, [{
+    type: "heatmap", x: axis, y: axis, z, text, zmin: 0, xgap: gap, ygap: gap, hoverinfo: "text", hoverongaps: false,
+    colorscale: [[0, "#e9edf2"], [1, colour]], colorbar: { title: { text: unit }, thickness: 12 },
+  }], { height: 460, xaxis: { ...rankAxis(columns, axis.length), nticks: 9 }, yaxis: { ...rankAxis(rows, axis.length), autorange: "reversed" } });
+}
+
+document.title = `glaunch: ${data.title}`;
+add(page, "h1", data.title);
+add(page, "p", `${data.source}, ranks ${data.ranks}`, "hint");
+drawFindings();
+if (data.breakdown?.rank.length) drawBreakdown(data.breakdown);
+const pair = add(page, "div", undefined, "pair");
+if (data.waits) {
+  const element = section(pair, "waits", "Who waited for whom", "A dark column is a rank that the others wait for.");
+  drawHeatMap(element, data.waits, "waiting rank", "last to arrive", 1e3, "ms", "#b71c1c",
+    (row, column, us) => `rank ${row} waited ${time(us)} for rank ${column}`);
+}
+if (data.matrix) {
+  const hint = data.modelled ? "Partly a model: traces record no routes, so collectives are drawn as rings." : "As recorded for each link.";
+  drawHeatMap(section(pair, "matrix", "Traffic between ranks", hint), data.matrix, "from", "to", 1e6, "MB", "#17488c",
+    (row, column, bytes) => `${size(bytes)} from rank ${row} to rank ${column}`);
+}
+if (data.ops?.length) {
+  table(section(page, "ops", "Costliest communication", "Times are per rank, over all steps."),
+    ["Operation", "Group", "Size", "Calls", "Time", "Waiting", "Bandwidth", "Bus bandwidth"],
+    data.ops.map((op) => [op.kind, op.label ?? "unknown", size(op.bytes), op.calls, time(op.duration_us),
+      time(op.wait_us), rate(op.algorithm_gb_per_s), rate(op.bus_gb_per_s)]), 2);
+}
+if (data.hosts?.length) table(section(page, "hosts", "Hosts"), ["Host", "Ranks"], data.hosts);
+if (data.skipped.length) table(section(page, "skipped", "Left out"), ["What", "Why"], data.skipped);
+Promise.all(charts.map((draw) => draw())).then(() => { document.body.dataset.drawn = charts.length; });

@@ -1,0 +1,210 @@
+"""`glaunch analyze`."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+from glaunch import messages
+from glaunch.cli.printing import print_json, print_table, printable
+from glaunch.cli.run_access import json_option
+from glaunch.config import values
+from glaunch.config.layer import Given
+from glaunch.errors import LAUNCHER_FAILED, UsageError
+from glaunch.host.cpu_lists import format_cpu_list
+from glaunch.messages import counted
+from glaunch.runs.profiles import profile_folder
+from glaunch.runs.run import find_run
+
+if TYPE_CHECKING:
+    from glaunch.analysis.analyze import Progress
+    from glaunch.analysis.runner import Analysis
+    from glaunch.registry.registry import Registry
+
+_MOST_ROWS = 16
+
+
+@click.command()
+@click.argument("target", metavar="[PATH_OR_RUN]", default="last", type=click.Path())
+@click.option(
+    "-m", "--mode", "modes", metavar="NAME", multiple=True, help="A recipe to run; all if not given."
+)
+@click.option("--list", "wants_list", is_flag=True, help="Describe the recipes.")
+@click.option(
+    "-o", "--output", metavar="DIR", type=click.Path(), help="Where to write; beside the input if not given."
+)
+@click.option("--ranks", metavar="LIST", help="Only these, as in 0-3,8.")
+@click.option("--steps", metavar="LIST", help="Only these, as in 6-8.")
+@click.option("--force", is_flag=True, help="Read files that are, or unpack to, over 2 GB.")
+@click.option("-q", "--quiet", is_flag=True, help="Print only the findings and the report's path.")
+@click.option("-p", "--plugin", "requests", metavar="PLUGIN", multiple=True, help="As for a launch.")
+@click.option("--set", "assignments", metavar="NAME.KEY=VALUE", multiple=True, help="As for a launch.")
+@json_option
+def analyze(
+    target: str,
+    modes: tuple[str, ...],
+    wants_list: bool,
+    output: str | None,
+    ranks: str | None,
+    steps: str | None,
+    force: bool,
+    quiet: bool,
+    requests: tuple[str, ...],
+    assignments: tuple[str, ...],
+    as_json: bool,
+) -> int:
+    """Find the slow rank or link in a run's profiles.
+
+    Reads Ascend, NCCL and gloo profiles and Flight Recorder dumps from a folder or file, or from a run that
+    was launched with --profile.
+    """
+    from glaunch.analysis import analyze as analysis_steps
+    from glaunch.analysis.reading import SIZE_LIMIT
+
+    registry = _registry(requests, assignments)
+    if wants_list:
+        _print_recipes(registry, as_json)
+        return 0
+    chosen = {
+        name: None if text is None else Given(text, f"--{name}", "").read(values.numbers)
+        for name, text in (("ranks", ranks), ("steps", steps))
+    }
+    root, title, own_output = _locate(target)
+    with _progress(is_shown=not (quiet or as_json) and os.isatty(2)) as progress:
+        analysis = analysis_steps.analyze(
+            root,
+            registry,
+            modes=[str(mode) for listed in modes for mode in values.items(listed)] or ["all"],
+            size_limit=sys.maxsize - 1 if force else SIZE_LIMIT,
+            progress=progress,
+            **chosen,
+        )
+        from glaunch.analysis import writing
+
+        progress("writing", 1)
+        report = writing.write_output(analysis, output or own_output or writing.default_output(root), title)
+    if as_json:
+        for piece in writing.json_pieces(analysis, report):
+            sys.stdout.buffer.write(piece.encode())
+    else:
+        _print_summary(analysis, report, quiet)
+    return LAUNCHER_FAILED if analysis.failed else 0
+
+
+def _registry(requests: tuple[str, ...], assignments: tuple[str, ...]) -> "Registry":
+    from glaunch.cli.arguments import Arguments
+    from glaunch.config.resolve import resolve
+    from glaunch.registry.registry import Registry
+
+    words = [*(f"--plugin={request}" for request in requests), *(f"--set={text}" for text in assignments)]
+    resolved = resolve(Arguments(words).layer)
+    registry = Registry(resolved.job.plugin, resolved.winners.plugins)
+    registry.load_general()
+    return registry
+
+
+def _locate(target: str) -> tuple[str, str, str | None]:
+    """What to read, what to call it, and for a run its record, in which the results belong."""
+    if os.path.exists(target):
+        return target, os.path.basename(os.path.abspath(target)), None
+    try:
+        run = find_run(target)
+    except UsageError as error:
+        raise UsageError(f"there is no file or folder {target}, and {error}") from None
+    if not os.path.isdir(folder := profile_folder(run.id)):
+        raise UsageError(f"run {run.id} has no profile. Launch it with --profile.")
+    return folder, f"run {run.name or run.id}", run.folder
+
+
+@contextmanager
+def _progress(is_shown: bool) -> "Iterator[Progress]":
+    if not is_shown:
+        yield lambda stage, total: lambda: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.MofNCompleteColumn())
+    # It is drawn by those who advance it: a thread of its own would make forking the readers unsafe.
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+        task = bar.add_task("looking for profiles", total=None)
+
+        def begin(stage: str, total: int) -> Callable[[], None]:
+            bar.reset(task, description=stage, total=total)
+            return lambda: bar.update(task, advance=1, refresh=True)
+
+        yield begin
+
+
+def _print_recipes(registry: "Registry", as_json: bool) -> None:
+    from glaunch.analysis.analyze import all_recipes
+
+    found = [
+        {
+            "name": name,
+            "description": (type(recipe).__doc__ or "").partition("\n")[0],
+            "needs": list(recipe.needs),
+        }
+        for name, (recipe, _) in all_recipes(registry).items()
+    ]
+    if as_json:
+        print_json({"format": 1, "recipes": found})
+    else:
+        print_table(("MODE", "GIVES"), [(recipe["name"], recipe["description"]) for recipe in found])
+
+
+def _print_summary(analysis: "Analysis", report: str, quiet: bool) -> None:
+    ranks = analysis.profile.ranks["rank"].to_list()
+    for finding in analysis.findings:
+        print(printable(finding.message))
+    if not analysis.findings:
+        print(f"Nothing stands out in {counted(len(ranks), 'rank')}.")
+    if not quiet:
+        print(f"\n{analysis.profile.format}, ranks {format_cpu_list(ranks)}")
+        _print_tables(analysis)
+    for what, why in analysis.skipped[:_MOST_ROWS]:
+        messages.warn(printable(f"left out {what}: {why}."))
+    if len(analysis.skipped) > _MOST_ROWS:
+        messages.warn(f"left out {len(analysis.skipped) - _MOST_ROWS} more; the report lists them.")
+    print(f"Report: {printable(report)}")
+
+
+def _print_tables(analysis: "Analysis") -> None:
+    def number(value: float | None, divisor: float = 1e3) -> str | None:
+        return (
+            None
+            if value is None
+            else f"{value / divisor:.3g}"
+            if value < 100 * divisor
+            else f"{value / divisor:.0f}"
+        )
+
+    if (breakdown := analysis.tables.get("breakdown")) is not None and breakdown["compute_us"].count():
+        # Of many ranks, those that wait least come first: the others wait for them.
+        rows = (
+            breakdown if breakdown.height <= _MOST_ROWS else breakdown.sort("non_compute_us", nulls_last=True)
+        )
+        times = rows.head(_MOST_ROWS).select(
+            "rank", "compute_us", "non_compute_us", "idle_us", "overlap_percent"
+        )
+        titles = ("RANK", "COMPUTE ms", "NON-COMPUTE ms", "IDLE ms", "OVERLAP %")
+        print_table(
+            titles,
+            [(rank, *map(number, spent), number(overlap, 1)) for rank, *spent, overlap in times.rows()],
+        )
+        print(
+            f"... and {breakdown.height - _MOST_ROWS} ranks that wait longer\n"
+            if rows is not breakdown
+            else ""
+        )
+    if (ops := analysis.tables.get("costliest_ops")) is not None and ops.height:
+        costliest = [
+            (op["kind"], op["label"], op["bytes"], op["calls"], number(op["duration_us"]),
+             number(op["wait_us"]), number(op["algorithm_gb_per_s"], 1))
+            for op in ops.head(5).to_dicts()
+        ]  # fmt: skip
+        print_table(("OPERATION", "GROUP", "BYTES", "CALLS", "TIME ms", "WAITING ms", "GB/s"), costliest)
+        print()

@@ -1,0 +1,79 @@
+"""`--profile`, as the launcher sees it: what the workers are told, and what is said when they are done."""
+
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+
+from glaunch import messages
+from glaunch.config.job import Job
+from glaunch.runs import storage
+
+_STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker", "startup")
+
+
+def profile_folder(run_id: str) -> str:
+    return os.path.join(storage.record_folder(run_id), "profile")
+
+
+def profiling_variables(job: Job, run_id: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Python imports `sitecustomize` however it was started, so this serves scripts, modules and commands."""
+    first, last = job.profile_steps
+    path = [_STARTUP_FOLDER, *([environ["PYTHONPATH"]] if environ.get("PYTHONPATH") else [])]
+    return {
+        "PYTHONPATH": os.pathsep.join(path),
+        "_GLAUNCH_PROFILE": f"{first}:{last}:{profile_folder(run_id)}",
+    }
+
+
+def report_profile(job: Job, run_id: str) -> None:
+    """Analyse in a child process, so that a launch never loads the analysis stack."""
+    folder = profile_folder(run_id)
+    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    status: Mapping[str, object] = {}
+    for name in [name for name in names if name.endswith(".status")][:1]:
+        with suppress(*storage.DAMAGED):
+            status = storage.read_document(os.path.join(folder, name))
+    has_traces = any(name.endswith(".trace.json.gz") for name in names)
+    if why := _shortfall(job, status, has_traces):
+        messages.note(why)
+    if has_traces:
+        import subprocess
+
+        from glaunch.supervise.linux import die_with_parent
+
+        launcher = os.getpid()
+        command = [
+            sys.executable,
+            "-m",
+            "glaunch",
+            "analyze",
+            "--quiet",
+            run_id,
+            *(f"-p{name}" for name in job.plugin),
+        ]
+        with suppress(KeyboardInterrupt):  # The job's own outcome stands.
+            subprocess.run(
+                command, stdin=subprocess.DEVNULL, stdout=2, preexec_fn=lambda: die_with_parent(launcher)
+            )
+
+
+def _shortfall(job: Job, status: Mapping[str, object], has_traces: bool) -> str | None:
+    first, last = job.profile_steps
+    steps = status.get("steps")
+    if status.get("problem"):
+        return f"--profile stood aside: {status['problem']}."
+    if not isinstance(steps, int):
+        return None if has_traces else "nothing was profiled: no worker imported torch and ended normally."
+    if steps == 0 and not has_traces:
+        return "nothing was profiled: the job made no optimizer step. --profile-steps all profiles the whole run."
+    if steps < first:
+        return (
+            f"nothing was profiled: the job ended after {messages.counted(steps, 'optimizer step')}, before steps "
+            f"{first} to {last}. Try --profile-steps {min(2, steps)}-{steps}."
+        )
+    return (
+        f"the job ended after step {steps}, so only steps {first} to {steps} were profiled."
+        if steps < last
+        else None
+    )

@@ -1,0 +1,146 @@
+"""Profiling a window of optimizer steps inside a worker. Nothing that goes wrong here may end the job."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import json
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+
+class Window:
+    """Step N ends with the Nth step of the first optimizer. A window of 0 to 0 is the whole run."""
+
+    def __init__(self, torch: Any, first: int, last: int, folder: str) -> None:
+        self._torch, self._first, self._last = torch, first, last
+        self._rank = int(os.environ.get("RANK", "0"))
+        self._folder, self._pid = folder, os.getpid()
+        self._steps = 0
+        self._optimizer: int | None = None
+        self._profiler: Any = None
+        self._label: Any = None
+        self._groups: dict[str, dict[str, str]] = {}
+        self._is_over = self._is_busy = False
+
+    def watch(self) -> None:
+        self._safely(self._install)
+
+    def _install(self) -> None:
+        from importlib import import_module
+
+        import_module("torch.optim.optimizer").register_optimizer_step_post_hook(self._on_step)
+        for owner in (self._torch.profiler.profile, self._torch.autograd.profiler.profile):
+            owner.__init__ = self._yielding(owner.__init__)
+        atexit.register(self._safely, self._finish)
+        self._advance()
+
+    def _yielding(self, construct: Callable[..., None]) -> Callable[..., None]:
+        """Two profilers cannot run at once, and the script's own would come back empty."""
+
+        @functools.wraps(construct)
+        def construct_and_yield(profiler: Any, *args: Any, **kwargs: Any) -> None:
+            construct(profiler, *args, **kwargs)
+            if not self._is_busy and getattr(profiler, "enabled", True):
+                self._safely(lambda: self._finish("the script runs a profiler of its own"))
+
+        return construct_and_yield
+
+    def _on_step(self, optimizer: object, *_: object) -> None:
+        if not self._is_over and id(optimizer) == (self._optimizer or id(optimizer)):
+            self._optimizer = id(optimizer)
+            self._steps += 1
+            self._safely(self._advance)
+
+    def _safely(self, action: Callable[[], None]) -> None:
+        if self._is_over or os.getpid() != self._pid:
+            return
+        self._is_busy = True
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                action()
+        except Exception as error:
+            self._is_over = True
+            self._write_status(f"{type(error).__name__}: {error}")
+        finally:
+            self._is_busy = False
+
+    def _advance(self) -> None:
+        self._end_label()
+        if self._last and self._steps == self._last:
+            self._finish()
+            return
+        # A step early, so that the profiler's own start-up is not in the window.
+        if self._profiler is None and self._steps >= self._first - 2:
+            self._profiler = self._torch.profiler.profile(record_shapes=True)
+            self._profiler.start()
+        if self._profiler is not None:
+            self._note_groups()
+        if self._last and self._steps + 1 >= self._first:
+            self._label = self._torch.profiler.record_function(f"ProfilerStep#{self._steps + 1}")
+            self._label.__enter__()
+
+    def _end_label(self) -> None:
+        if self._label is not None:
+            self._label.__exit__(None, None, None)
+            self._label = None
+
+    def _finish(self, problem: str | None = None) -> None:
+        self._is_over = True
+        if self._profiler is not None:
+            if self._label is not None:
+                self._profiler.add_metadata_json("unfinishedStep", str(self._steps + 1))
+            self._end_label()
+            self._profiler.stop()
+            if problem is None and self._steps >= self._first:
+                self._save()
+            self._profiler = None
+        self._write_status(problem)
+
+    def _note_groups(self) -> None:
+        """gloo's traces and dumps do not say who is in a group."""
+        dist = self._torch.distributed
+        if dist.is_available() and dist.is_initialized():
+            world = dist.distributed_c10d._world
+            for group, name in world.pg_names.items():
+                if name not in self._groups:
+                    ranks = json.dumps(sorted(world.pg_group_ranks[group]))
+                    self._groups[name] = {
+                        "name": name,
+                        "desc": getattr(group, "group_desc", ""),
+                        "ranks": ranks,
+                    }
+
+    def _save(self) -> None:
+        self._note_groups()
+        os.makedirs(self._folder, exist_ok=True)
+        self._publish(f"rank{self._rank}.pt.trace.json.gz", self._profiler.export_chrome_trace)
+        dump = getattr(getattr(self._torch._C, "_distributed_c10d", None), "_dump_fr_trace_json", None)
+        recorded = json.loads(dump()) if dump else {}
+        # "running" says that an unfinished collective in it is no hang.
+        about = {"rank": self._rank, "world_size": int(os.environ.get("WORLD_SIZE", "1")), "running": True}
+        self._write_json(
+            f"rank{self._rank}.flight.json", {**about, "entries": [], **recorded, "pg_config": self._groups}
+        )
+
+    def _write_status(self, problem: str | None) -> None:
+        try:
+            os.makedirs(self._folder, exist_ok=True)
+            self._write_json(f"rank{self._rank}.status", {"steps": self._steps, "problem": problem})
+        except OSError as error:
+            os.write(2, f"glaunch: warning: rank {self._rank} cannot save its profile: {error}\n".encode())
+
+    def _write_json(self, name: str, content: dict[str, Any]) -> None:
+        def write(path: str) -> None:
+            with open(path, "w") as file:
+                json.dump({"format": 1, **content}, file)
+
+        self._publish(name, write)
+
+    def _publish(self, name: str, write: Callable[[str], None]) -> None:
+        partial = os.path.join(self._folder, f".{name}")
+        write(partial)
+        os.replace(partial, os.path.join(self._folder, name))

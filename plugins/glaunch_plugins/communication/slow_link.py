@@ -1,0 +1,130 @@
+"""The link, or without link data the group, that moves the same data more slowly than its like."""
+
+from collections.abc import Iterator
+
+import polars as pl
+from polars import col
+
+import glaunch
+from glaunch_plugins.communication.common import Tables, duration, named, statistics, step_lengths
+from glaunch_plugins.communication.matrix import without_samples
+
+_SLOW = 0.6
+"""The part of the usual speed below which something is slow."""
+_LEAST_BYTES = 1e6
+_LEAST_PART_OF_A_STEP = 0.01
+_REPEATED = 0.75
+_FEWEST_LINKS, _FEWEST_CALLS = 3, 5
+_DEVIATIONS, _MOST_BUCKETS, _MOST_FINDINGS = 3, 15, 10
+_BUCKET = ("op_type", "size", "bytes")
+
+
+class SlowLink(glaunch.Recipe):
+    """Links that are much slower than others of their kind, and transfers whose times are uneven."""
+
+    name = "slow_link"
+    needs = ("waits",)
+
+    def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
+        op_type = col("name").str.replace(r"__.*", "").str.strip_suffix("_") + "_"
+        ops = tables["_matched"].drop_nulls(["group", "bytes"]).with_columns(op_type=op_type)
+        uneven = (
+            ops.group_by(_BUCKET)
+            .agg(statistics("transfer_us"))
+            .filter(col("std_us") > 1e-6 * col("mean_us"))
+            .with_columns(
+                deviations=pl.max_horizontal(col("max_us") - col("mean_us"), col("mean_us") - col("min_us"))
+                / col("std_us")
+            )
+            .filter(col("deviations") > _DEVIATIONS)
+            .sort("deviations", descending=True)
+            .head(_MOST_BUCKETS)
+        )
+        listed = ops.join(uneven, on=_BUCKET, how="semi").select(
+            "rank", "step", "group", "name", *_BUCKET, "dtype", "duration_us", "transfer_us"
+        )
+        run_us = sum(length or 0 for length in step_lengths(profile).values())
+        links = _slow_links(profile.links, run_us)
+        findings = (
+            _link_findings(links, run_us) if profile.links.height else _group_findings(ops, profile, run_us)
+        )
+        return glaunch.RecipeResult(
+            tables={"slow_link": links, "uneven_transfers": uneven, "uneven_transfer_ops": listed},
+            findings=list(findings)[:_MOST_FINDINGS],
+        )
+
+
+def _slow_links(links: pl.DataFrame, run_us: float) -> pl.DataFrame:
+    """Links are compared with those of the same transport that carried about as much in the same operation."""
+    # Both ends may report a link, so its reports are averaged and not added.
+    measured = (
+        without_samples(links)
+        .filter(col("src") != col("dst"), col("bytes") >= _LEAST_BYTES, col("transit_us") > 0)
+        .group_by("step", "group", "name", "src", "dst", "transport")
+        .agg(col("bytes", "transit_us").mean())
+        .with_columns(speed=col("bytes") / col("transit_us") / 1e3, scale=col("bytes").log(4).round())
+    )
+    like = ("step", "name", "transport", "scale")
+    return (
+        measured.with_columns(usual=col("speed").median().over(like), others=pl.len().over(like))
+        .filter(col("others") >= _FEWEST_LINKS)
+        .group_by("src", "dst", "transport")
+        .agg(
+            gb_per_s=col("bytes").sum() / col("transit_us").sum() / 1e3,
+            usual_gb_per_s=col("bytes").sum() / (col("bytes") / col("usual")).sum(),
+            lost_us=(col("transit_us") - col("bytes") / col("usual") / 1e3).sum(),
+            slow_part=col("bytes").filter(col("speed") < _SLOW * col("usual")).sum() / col("bytes").sum(),
+        )
+        .filter(col("slow_part") >= _REPEATED, col("lost_us") >= _LEAST_PART_OF_A_STEP * run_us)
+        .sort("lost_us", descending=True)
+    )
+
+
+def _stake(lost_us: float, run_us: float) -> str:
+    return (
+        f"up to {min(lost_us / run_us, 1):.0%} of step time is at stake"
+        if run_us
+        else f"it costs {duration(lost_us)}"
+    )
+
+
+def _link_findings(links: pl.DataFrame, run_us: float) -> Iterator[glaunch.Finding]:
+    for link in links.iter_rows(named=True):
+        message = (
+            f"the {link['transport']} link from rank {link['src']} to rank {link['dst']} carries "
+            f"{link['gb_per_s']:.3g} GB/s where its like carry {link['usual_gb_per_s']:.3g}; "
+            f"{_stake(link['lost_us'], run_us)}"
+        )
+        yield glaunch.Finding(kind="slow_link", ranks=[link["src"], link["dst"]], message=message)
+
+
+def _group_findings(ops: pl.DataFrame, profile: glaunch.Profile, run_us: float) -> Iterator[glaunch.Finding]:
+    """Only groups with the same purpose and size are compared, and only where all their ranks are at hand."""
+    whole = ops.filter(
+        col("bytes") >= _LEAST_BYTES, col("expected") == col("size"), ~col("on_cpu").fill_null(False)
+    )
+    like = ("kind", "size", "bytes", "description")
+    slow = (
+        whole.unique("collective")
+        .join(profile.groups.select("group", "description"), on="group")
+        .group_by("group", *like)
+        .agg(
+            calls=pl.len(),
+            quick_us=col("transfer_us").quantile(1 - _REPEATED),
+            typical_us=col("transfer_us").median(),
+        )
+        .with_columns(usual_us=col("typical_us").quantile(0.5, "lower").over(like))
+        .filter(col("calls") >= _FEWEST_CALLS, _SLOW * col("quick_us") > col("usual_us"))
+        .with_columns(lost_us=(col("typical_us") - col("usual_us")) * col("calls"))
+        .filter(col("lost_us") >= _LEAST_PART_OF_A_STEP * run_us)
+        .sort("lost_us", descending=True)
+        .unique("group", keep="first", maintain_order=True)
+    )
+    members = dict(profile.groups.select("group", "members").iter_rows())
+    for row in slow.iter_rows(named=True):
+        message = (
+            f"a link among {named(members[row['group']])} is slow: their {row['kind']} takes "
+            f"{duration(row['typical_us'])} where like groups take {duration(row['usual_us'])}; "
+            f"{_stake(row['lost_us'], run_us)}"
+        )
+        yield glaunch.Finding(kind="slow_link", ranks=members[row["group"]], message=message)

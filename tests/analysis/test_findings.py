@@ -1,0 +1,135 @@
+"""Faults put into made-up profiles are found, and nothing else is."""
+
+import json
+
+import pytest
+
+from synthetic import write_ascend, write_kineto
+
+
+def analyze(project, *words):
+    return project.run("analyze", "--json", "traces", *words).json
+
+
+def findings(project, *words):
+    return [(found["kind"], found["ranks"]) for found in analyze(project, *words)["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "fault", "expected"),
+    [
+        (8, {}, []),
+        (2, {"late": {1: 20_000}}, [("slow_rank", [1])]),
+        (3, {"late": {0: 20_000}}, [("slow_rank", [0])]),
+        (8, {"late": {5: 30_000}}, [("slow_rank", [5])]),
+        (8, {"late": {1: 30_000, 6: 20_000}}, [("slow_rank", [1]), ("slow_rank", [6])]),
+        (8, {"late": {5: 1000}}, []),
+        (8, {"late": {5: 30_000}, "steps": range(1, 3)}, []),
+        (8, {"slow_pair": 2, "steps": range(1, 7)}, [("slow_link", [4, 5])]),
+    ],
+)
+def test_nccl(project, ranks, fault, expected):
+    write_kineto(project.path / "traces", ranks, **fault)
+    assert findings(project) == expected
+
+
+def test_a_delay_in_one_step_of_several_files_is_noise(project):
+    write_kineto(project.path / "traces", 4, steps=range(1, 2), late={2: 50_000})
+    write_kineto(project.path / "traces", 4, steps=range(2, 6))
+    result = analyze(project)
+    assert (result["findings"], result["skipped"], len(result["tables"]["step_time"])) == ([], [], 20)
+    assert result["tables"]["slow_rank"][0]["rank"] == 2
+
+
+@pytest.mark.parametrize("as_db", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [({}, []), ({"late": 11}, [("slow_rank", [11])]), ({"slow_link": 15}, [("slow_link", [15, 8])])],
+)
+def test_ascend(project, as_db, fault, expected):
+    write_ascend(project.path / "traces", 16, 20, as_db=as_db, **fault)
+    assert findings(project) == expected
+
+
+def test_times_bandwidths_and_the_modelled_matrix(project):
+    write_kineto(project.path / "traces", 4, late={3: 20_000})
+    result = analyze(project)
+    tables = result["tables"]
+    assert "arrives 20 ms late at all_reduce in 4 of 4 steps" in result["findings"][0]["message"]
+    world = next(row for row in tables["collectives"] if row["group"] == "0")
+    assert (world["transfer_us"], world["algorithm_gb_per_s"], world["bus_gb_per_s"]) == (4000, 2, 3)
+    assert next(w for w in tables["waits"] if (w["rank"], w["waited_for"]) == (2, 3))[
+        "wait_us"
+    ] == pytest.approx(80_000, abs=400)
+    ring = [
+        (r["src"], r["dst"], r["bytes"], r["basis"])
+        for r in tables["matrix"]
+        if (r["step"], r["group"]) == (1, "0")
+    ]
+    assert ring == [(n, (n + 1) % 4, 12e6, "model") for n in range(4)]
+    assert tables["breakdown"][3]["compute_us"] == pytest.approx(90_000, abs=150)
+    assert tables["communication_time"][0]["sync_us"] is None
+
+
+def test_modes_ranks_and_steps_select(project):
+    write_kineto(project.path / "traces", 4)
+    time, matrix = (
+        set(analyze(project, "--mode", f"communication_{mode}")["tables"]) for mode in ("time", "matrix")
+    )
+    assert {"groups", "step_time", "hosts", "base_info"} <= time & matrix
+    assert ("bandwidth" in time - matrix, "matrix" in matrix - time, "breakdown" in time | matrix) == (
+        True,
+        True,
+        False,
+    )
+    chosen = analyze(project, "--ranks", "0-1", "--steps", "2")
+    assert (chosen["ranks"], chosen["findings"]) == ([0, 1], [])
+    assert [(row["rank"], row["step"]) for row in chosen["tables"]["step_time"]] == [(0, 2), (1, 2)]
+    assert "slow_rank" in project.run("analyze", "--list").out
+
+
+def dump(project, rank, *entries):
+    listed = [
+        {
+            "process_group": [group, ""],
+            "collective_seq_id": seq,
+            "profiling_name": f"nccl:{name}",
+            "retired": done,
+        }
+        for group, seq, name, done in entries
+    ]
+    config = {"0": {"ranks": "[0, 1, 2]"}, "1": {"ranks": "[1, 2]"}}
+    project.write(f"traces/trace_{rank}.json", json.dumps({"pg_config": config, "entries": listed}))
+
+
+def test_a_hang_is_blamed_on_the_end_of_the_chain(project):
+    dump(project, 0, ("0", 1, "barrier", True), ("0", 2, "all_reduce", False))
+    dump(project, 1, ("0", 1, "barrier", True), ("1", 1, "all_reduce", False))
+    dump(project, 2, ("0", 1, "barrier", True))
+    assert findings(project) == [("hang", [2]), ("hang", [2])]
+
+
+def test_a_hang_from_a_different_call_or_a_rank_without_a_dump(project):
+    for rank in (0, 2):
+        dump(project, rank, ("0", 1, "all_reduce", False))
+    assert findings(project) == [("hang", [1]), ("missing_rank", [1])]
+    dump(project, 1, ("0", 1, "broadcast", False))
+    assert findings(project) == [("hang", [1])]
+
+
+def test_a_recipe_that_fails_is_reported_and_the_others_finish(project):
+    code = """
+        import glaunch
+        class Broken(glaunch.Recipe):
+            name = "broken"
+            def run(self, profile, tables): return 1 / 0
+        class After(Broken):
+            name, needs = "after", ["broken"]
+        def glaunch_analysis_recipe(): return [After(), Broken()]
+    """
+    project.install("acme", {"analysis-recipe.broken": "broken"}, broken=code)
+    write_kineto(project.path / "traces", 2, late={1: 20_000})
+    result = project.run("analyze", "traces")
+    assert (result.code, result.out[:14]) == (125, "rank 1 arrives")
+    assert "recipe broken: the plugin broken (from acme 1.2) failed: ZeroDivisionError" in result.err
+    assert "recipe after: it needs broken" in result.err
