@@ -188,4 +188,4 @@ def test_the_report_of_1024_ranks_draws(project):
     page = rendered(project, analyze(project)["report"])
     assert 'data-drawn="3"' in page
     assert "rank 700 arrives" in page
-    assert "A cell covers 4" in page
+    assert "A cell covers 16" in page

@@ -35,6 +35,8 @@ def analyze(
     size_limit: int,
     progress: Progress,
 ) -> Analysis:
+    # polars' allocator otherwise keeps what it has freed, which adds a fifth to the peak.
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:0,muzzy_decay_ms:0,thp:never")
     skipped: Skipped = []
     readers = registry.all_named("profile_reader", ProfileReader)
     units = find_units(root, readers, skipped)

@@ -10,7 +10,7 @@ import msgspec
 import polars as pl
 from polars import col
 
-from glaunch.analysis.msprof_db import STEP, TOTAL, mb, ms, rank_tuple, rounded, with_totals
+from glaunch.analysis.msprof_db import STEP, mb, ms, rank_tuple, rounded, with_totals
 from glaunch.analysis.profile import STEP_TIMES
 from glaunch.analysis.runner import Analysis
 
@@ -66,6 +66,12 @@ def _object(fields: Mapping[str, pl.Expr]) -> pl.Expr:
     return pl.struct(value.alias(key) for key, value in fields.items()).struct.json_encode()
 
 
+def _members(numbers: Mapping[str, pl.Expr]) -> pl.Expr:
+    """Numbers as the inside of a JSON object, several times quicker than `_object` gives them."""
+    template = ",".join(f'"{key}":{{}}' for key in numbers)
+    return pl.format(template, *(value.cast(pl.String).fill_null("null") for value in numbers.values()))
+
+
 def _keyed(frame: pl.DataFrame, keys: Mapping[str, str]) -> pl.DataFrame:
     ranks = col("group").replace_strict(keys, default="()", return_dtype=pl.String)
     return frame.with_columns(
@@ -86,14 +92,15 @@ def _op_entries(tables: Mapping[str, pl.DataFrame], keys: Mapping[str, str]) -> 
         "Wait Time Ratio": rounded("wait_ratio"),
         "Synchronization Time Ratio": rounded("sync_ratio"),
     }
-    time_info = (
-        pl.when(col("name") == TOTAL)
-        .then(_object(times))
-        .otherwise(_object({"Start Timestamp(us)": col("start_us"), **times}))
-    )
+    start = pl.format('"Start Timestamp(us)":{},', "start_us").fill_null("")
+    time_info = pl.concat_str(pl.lit("{"), start, _members(times), pl.lit("}"))
     # A slice at a time, so that the text of the whole file is never in memory.
     for some in ops.iter_slices(_ROWS_AT_ONCE):
-        described = _transport_entries(transfers.filter(col("name").is_in(some["name"].unique().to_list())))
+        relevant = (
+            col(key).is_in(some[key].unique().to_list(), nulls_equal=True)
+            for key in ("group", "step", "name")
+        )
+        described = _transport_entries(transfers.filter(*relevant))
         pieces: list[pl.Expr] = []
         for index, transport in enumerate(transports):
             own = described.filter(col("transport") == transport).select(
@@ -116,26 +123,25 @@ def _transport_entries(transfers: pl.DataFrame) -> pl.DataFrame:
     spellings = {size: repr(round(size / 1e6, 9)) for size in transfers["packet_bytes"].drop_nulls().unique()}
     spelt = col("packet_bytes").replace_strict(spellings, default=None, return_dtype=pl.String)
     packet = pl.format('"{}":[{},{}]', spelt, "packets", ms("packets_us"))
-    merged = (
-        transfers.with_columns(packet=packet)
-        .group_by(*_OP, "transport")
-        .agg(col("bytes", "transit_us", "gb_per_s", "large_packet_ratio").first(), col("packet").drop_nulls())
+    # The rows of one operation and transport are adjacent, and a run's number is a far cheaper key than they are.
+    keys = (*_OP, "transport")
+    numbered = transfers.with_columns(
+        run=pl.any_horizontal(col(keys).ne_missing(col(keys).shift())).cum_sum()
     )
-    numbers = _object(
-        {
-            "Transit Size(MB)": mb("bytes"),
-            "Transit Time(ms)": ms("transit_us"),
-            "Bandwidth(GB/s)": rounded("gb_per_s"),
-            "Large Packet Ratio": col("large_packet_ratio").fill_null(0),
-        }
+    packets = numbered.drop_nulls("packets").select("run", packet=packet)
+    several = col("run").is_duplicated()
+    packets = pl.concat(
+        [packets.filter(~several), packets.filter(several).group_by("run").agg(col("packet").str.join(","))]
     )
-    entry = pl.concat_str(
-        numbers.str.strip_suffix("}"),
-        pl.lit(',"Size Distribution":{'),
-        col("packet").list.join(","),
-        pl.lit("}}"),
-    )
-    return merged.select(*_OP, "transport", entry=entry)
+    numbers = {
+        "Transit Size(MB)": mb("bytes"),
+        "Transit Time(ms)": ms("transit_us"),
+        "Bandwidth(GB/s)": rounded("gb_per_s"),
+        "Large Packet Ratio": col("large_packet_ratio").fill_null(0),
+    }
+    distribution = (pl.lit(',"Size Distribution":{'), col("packet").fill_null(""), pl.lit("}}"))
+    firsts = numbered.filter(col("run").is_first_distinct()).join(packets, on="run", how="left")
+    return firsts.select(*keys, entry=pl.concat_str(pl.lit("{"), _members(numbers), *distribution))
 
 
 def _link_entries(tables: Mapping[str, pl.DataFrame], keys: Mapping[str, str]) -> Iterator[tuple[str, ...]]:

@@ -92,7 +92,7 @@ def _link_findings(links: pl.DataFrame, run_us: float) -> Iterator[glaunch.Findi
     for link in links.iter_rows(named=True):
         message = (
             f"the {link['transport']} link from rank {link['src']} to rank {link['dst']} carries "
-            f"{link['gb_per_s']:.3g} GB/s where its like carry {link['usual_gb_per_s']:.3g}; "
+            f"{link['gb_per_s']:.3g} GB/s where comparable links carry {link['usual_gb_per_s']:.3g}; "
             f"{_stake(link['lost_us'], run_us)}"
         )
         yield glaunch.Finding(kind="slow_link", ranks=[link["src"], link["dst"]], message=message)
@@ -124,7 +124,7 @@ def _group_findings(ops: pl.DataFrame, profile: glaunch.Profile, run_us: float) 
     for row in slow.iter_rows(named=True):
         message = (
             f"a link among {named(members[row['group']])} is slow: their {row['kind']} takes "
-            f"{duration(row['typical_us'])} where like groups take {duration(row['usual_us'])}; "
+            f"{duration(row['typical_us'])} where comparable groups take {duration(row['usual_us'])}; "
             f"{_stake(row['lost_us'], run_us)}"
         )
         yield glaunch.Finding(kind="slow_link", ranks=members[row["group"]], message=message)

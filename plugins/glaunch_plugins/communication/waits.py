@@ -144,7 +144,25 @@ def _costliest(ops: pl.DataFrame, matched: pl.DataFrame, profile: glaunch.Profil
         )
         .join(groups, on="group", how="left")
         .with_columns(**_bandwidths("transfer_us"))
+        .pipe(_with_measured_bandwidth, profile)
         .sort("duration_us", "kind", "group", descending=[True, False, False])
+    )
+
+
+def _with_measured_bandwidth(costliest: pl.DataFrame, profile: glaunch.Profile) -> pl.DataFrame:
+    """Where sizes are unknown, the bytes that went over the links still give a bus bandwidth."""
+    if profile.transfers.is_empty() or costliest["bytes"].count():
+        return costliest
+    moved = profile.transfers.filter(col("transport") != "SDMA").unique(["rank", "step", "name", "transport"])
+    by_name = moved.group_by("group", "name").agg(col("bytes", "transit_us").sum())
+    kinds = by_name.join(profile.ops.select("name", "kind").unique("name"), on="name")
+    measured = kinds.group_by("group", "kind").agg(
+        measured=gb_per_s(col("bytes").sum(), col("transit_us").sum())
+    )
+    return (
+        costliest.join(measured, on=["group", "kind"], how="left")
+        .with_columns(bus_gb_per_s="measured")
+        .drop("measured")
     )
 
 

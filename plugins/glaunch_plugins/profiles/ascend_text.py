@@ -1,7 +1,6 @@
 """Ascend's text files: `communication.json`, `communication_matrix.json` and `step_trace_time.csv`."""
 
 import csv
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -10,7 +9,7 @@ from msgspec import field
 
 import glaunch
 from glaunch_plugins.profiles.ascend import STEP_COLUMNS, Columns, RankFolder, rank_folders, step_number
-from glaunch_plugins.profiles.files import as_columns, read_bytes, read_json
+from glaunch_plugins.profiles.files import as_columns, as_text, read_bytes, read_json
 from glaunch_plugins.profiles.vocabulary import kind_of
 
 T = TypeVar("T")
@@ -69,7 +68,7 @@ class AscendTextReader(glaunch.ProfileReader):
                 )
         if path := rank.files.get(_STEPS):
             with rank.part(path):
-                rank.tables["steps"] = _steps(read_bytes(path, size_limit), rank.facts)
+                rank.tables["steps"] = _steps(as_text(read_bytes(path, size_limit)), rank.facts)
         return rank.recording()
 
 
@@ -150,13 +149,9 @@ def _links(document: dict[str, dict[str, dict[str, dict[str, _Link]]]]) -> Colum
     return as_columns("step group name src dst transport bytes transit_us example", rows)
 
 
-def _steps(data: bytes | bytearray, facts: dict[str, Any]) -> Columns:
+def _steps(text: str, facts: dict[str, Any]) -> Columns:
     """The columns differ between versions, and a spreadsheet may have saved the file again."""
-    lines = [
-        line
-        for line in data.decode(json.detect_encoding(data), "replace").splitlines()
-        if line.strip(" ,;\t")
-    ]
+    lines = [line for line in text.splitlines() if line.strip(" ,;\t")]
     start = next((index for index, line in enumerate(lines) if "computing" in line.lower()), None)
     if start is None:
         raise ValueError("it has no column Computing")

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import mmap
 import os
 import zlib
 from collections.abc import Iterable, Sequence
@@ -29,13 +30,13 @@ def head(path: str) -> bytes:
     return b""
 
 
-def read_bytes(path: str, limit: int) -> bytes | bytearray:
+def read_bytes(path: str, limit: int) -> bytearray | mmap.mmap:
     size = os.path.getsize(path)
     with open(path, "rb") as file:
         is_packed = file.read(2) == _GZIP
         file.seek(0)
         if not is_packed and size <= limit:
-            return file.read()
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else bytearray()
         if limit < _NO_LIMIT and is_packed:
             limit = min(limit, max(size * _MOST_EXPANSION, _ALWAYS_ALLOWED))
         data = bytearray()
@@ -59,12 +60,16 @@ def read_json(path: str, limit: int, shape: type[T]) -> T:
             if "truncated" in str(error) or isinstance(error, msgspec.ValidationError):
                 raise
         # The slow way takes a BOM, UTF-16, NaN, and the stray bytes that kernel names sometimes have.
-        text = data.decode(json.detect_encoding(data), "replace")
+        text = as_text(data)
         return msgspec.json.decode(msgspec.json.encode(json.loads(text, strict=False)), type=shape)
     except msgspec.ValidationError as error:
         raise ValueError(f"it is not laid out as expected: {error}") from None
     except ValueError:
         raise ValueError("its JSON is cut short or damaged") from None
+
+
+def as_text(data: bytearray | mmap.mmap) -> str:
+    return str(data, json.detect_encoding(data[:4]), "replace")
 
 
 def as_columns(names: str, rows: Iterable[Sequence[Any]]) -> dict[str, Sequence[Any]]:

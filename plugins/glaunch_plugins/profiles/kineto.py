@@ -3,6 +3,7 @@
 import gc
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ import msgspec
 import glaunch
 from glaunch_plugins.profiles import kineto_ops
 from glaunch_plugins.profiles.files import as_columns, head, read_json
-from glaunch_plugins.profiles.kineto_events import Event, Steps, link_of
+from glaunch_plugins.profiles.kineto_events import Event, Steps, correlations
 from glaunch_plugins.profiles.vocabulary import whole_numbers
 
 _DEVICE = frozenset({"kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"})
@@ -44,16 +45,20 @@ class KinetoReader(glaunch.ProfileReader):
 
 
 def _recording(trace: _Trace) -> glaunch.Recording:
-    events = [event for event in trace.trace_events if event.ph == "X"]
-    on_cpu = [event for event in events if event.cat in _CPU]
-    on_device = [event for event in events if event.cat in _DEVICE]
+    on_cpu: list[Event] = []
+    on_device: list[Event] = []
+    calls: list[Event] = []
+    homes = dict.fromkeys(_CPU, on_cpu) | dict.fromkeys(_DEVICE, on_device) | dict.fromkeys(_LAUNCH, calls)
+    for event in trace.trace_events:
+        if event.cat in homes and event.ph == "X":
+            homes[event.cat].append(event)
     if not (on_cpu or on_device):
         raise ValueError("it holds no events of PyTorch's profiler")
     noted = sorted((event for event in on_cpu if event.name.startswith(_NOTED)), key=lambda event: event.ts)
     steps = Steps(noted, trace.unfinished_step)
-    launches = {link_of(event).correlation: event for event in events if event.cat in _LAUNCH}
+    launches = dict(zip(correlations(calls), calls, strict=True))
     launches.pop(None, None)
-    launched = [(event, launches.get(link_of(event).correlation, event)) for event in on_device]
+    launched = list(zip(on_device, map(launches.get, correlations(on_device), on_device), strict=True))
 
     info = trace.distributed_info
     groups = _groups(info)
@@ -99,6 +104,7 @@ def _groups(info: dict[str, Any]) -> list[tuple[str, list[int] | None, str | Non
     return groups
 
 
+@cache
 def _activity(name: str) -> str:
     if name.startswith("nccl") and "Kernel" in name:
         return "communication"
@@ -136,5 +142,6 @@ def _merged(spans: Iterable[Span]) -> Iterator[Span]:
             if start > reach:
                 yield step, activity, begun, reach
                 begun = start
-            reach = max(reach, end)
+            if end > reach:
+                reach = end
         yield step, activity, begun, reach

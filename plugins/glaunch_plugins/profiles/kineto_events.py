@@ -22,12 +22,10 @@ class _Link(msgspec.Struct, gc=False):
     correlation: int | None = None
 
 
-_decode_link = msgspec.json.Decoder(_Link).decode
-
-
-def link_of(event: Event) -> _Link:
-    """What ties a device event to its launch."""
-    return _decode_link(event.args)
+def correlations(events: Iterable[Event]) -> list[int | None]:
+    """What ties each device event to its launch. Decoding them all at once is quickest."""
+    links = msgspec.json.decode(b"[%s]" % b",".join([event.args for event in events]), type=list[_Link])
+    return [link.correlation for link in links]
 
 
 def arguments(event: Event | None) -> dict[str, Any]:

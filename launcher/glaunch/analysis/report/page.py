@@ -14,7 +14,7 @@ from glaunch.errors import GlaunchError
 from glaunch.host.cpu_lists import format_cpu_list
 
 _HERE = Path(__file__).parent
-_MOST_CELLS_ACROSS = 256
+_MOST_CELLS_ACROSS = 64
 _MOST_OPS = 25
 
 
@@ -49,7 +49,7 @@ def _content(analysis: Analysis, title: str) -> dict[str, Any]:
         "ranks": format_cpu_list(ranks),
         "findings": [{"kind": found.kind, "message": found.message} for found in analysis.findings],
         "blamed": sorted(
-            {rank for found in analysis.findings if found.kind != "missing_rank" for rank in found.ranks}
+            {rank for found in analysis.findings if found.kind == "slow_rank" for rank in found.ranks}
         ),
         "skipped": analysis.skipped,
     }
@@ -70,7 +70,7 @@ def _content(analysis: Analysis, title: str) -> dict[str, Any]:
 
 
 def _heat_map(frame: pl.DataFrame, row: str, column: str, value: str, ranks: list[int] | None = None) -> Any:
-    """Past a few hundred ranks a cell is a block of them, and shows its largest pair."""
+    """Past a few dozen ranks a cell is a block of them, and shows its largest pair."""
     pairs = frame.drop_nulls([row, column, value]).group_by(row, column).agg(col(value).sum())
     if pairs.is_empty():
         return None

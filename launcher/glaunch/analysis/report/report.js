@@ -80,7 +80,7 @@ function drawHeatMap(parent, { axis, block, cells }, rows, columns, divisor, uni
   if (block > 1) add(parent, "p", `A cell covers ${block} × ${block} ranks and shows its largest pair.`, "hint");
   const gap = axis.length <= 32 ? 1 : 0;
   chart(parent, [{
-    type: "heatmap", x: axis, y: axis, z, text, zmin: 0, xgap: gap, ygap: gap, hoverinfo: "text", hoverongaps: false,
+    type: "heatmap", x: axis, y: axis, z, text, zmin: 0, zmax: Math.max(...cells.map((cell) => cell[4])) / divisor || 1, xgap: gap, ygap: gap, hoverinfo: "text", hoverongaps: false,
     colorscale: [[0, "#e9edf2"], [1, colour]], colorbar: { title: { text: unit }, thickness: 12 },
   }], { height: 460, xaxis: { ...rankAxis(columns, axis.length), nticks: 9 }, yaxis: { ...rankAxis(rows, axis.length), autorange: "reversed" } });
 }
