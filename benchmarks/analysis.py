@@ -8,23 +8,36 @@ PEERS_VENV has HolisticTraceAnalysis==0.5.0 and msprof-analyze==26.2.0. Without 
 import gzip
 import json
 import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 
-from harness import Bench, describe_machine, installed, print_header, print_row
+from harness import Bench, describe_machine, installed, medians, print_header, print_row
 from synthetic import write_ascend
 
 HTA = """
+import subprocess
 import sys
 from hta.trace_analysis import TraceAnalysis
 analysis = TraceAnalysis(trace_dir=sys.argv[1])
 analysis.get_temporal_breakdown(visualize=False)
 analysis.get_comm_comp_overlap(visualize=False)
+"""
+STEPPING = """
+import timeit, torch
+model = torch.nn.Linear(64, 64)
+optimizer, batch = torch.optim.SGD(model.parameters(), 1e-6), torch.randn(32, 64)
+def step():
+    optimizer.zero_grad()
+    model(batch).sum().backward()
+    optimizer.step()
+print(min(timeit.repeat(step, number=100, repeat=41)[1:]) * 1e4)
 """
 REPEATS = 6
 
@@ -87,6 +100,18 @@ def compare(bench: Bench, title: str, folder: str, peer: Sequence[str] | None) -
     shutil.rmtree(bench.folder / folder)
 
 
+def time_steps_outside_the_window(bench: Bench) -> None:
+    script = bench.script("steps.py", STEPPING)
+
+    def microseconds(*flags: str) -> float:
+        with bench.start([*bench.glaunch, *flags, script], subprocess.PIPE) as job:
+            return float(job.communicate()[0])
+
+    times = medians(3, microseconds, partial(microseconds, "--profile"))
+    print_header("A tiny model's step, after the window", "Plain", "With `--profile`")
+    print_row("The quickest of 40 batches of 100 steps", *(f"{value:.0f} µs" for value in times))
+
+
 def main() -> None:
     if len(sys.argv) != 3:
         raise SystemExit(__doc__)
@@ -117,6 +142,7 @@ def main() -> None:
             compare(bench, f"Ascend {kind}, 64 ranks of 2,000 ops, beside msprof-analyze", "ascend", msprof)
         write_ascend(bench.folder / "ascend", 640, 2000, as_db=True)
         compare(bench, "Ascend db, 640 ranks of 2,000 ops", "ascend", None)
+        time_steps_outside_the_window(bench)
 
 
 if __name__ == "__main__":

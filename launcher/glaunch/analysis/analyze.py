@@ -55,9 +55,7 @@ def analyze(
         wanted = "; ".join(reader.looks_for for reader, _ in readers)
         raise UsageError(f"no usable profile in {root}.{problems} Looked for {wanted}.")
     present = {part.rank for part in parts}
-    known_steps = {
-        step for part in parts if "steps" in part.tables for step in part.tables["steps"]["step"]
-    } - {None}
+    known_steps = {step for part in parts for step in part.values("steps", "step") if step is not None}
     for flag, chosen, there in (("ranks", ranks, present), ("steps", steps, known_steps)):
         if chosen is not None and there.isdisjoint(chosen):
             raise UsageError(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from glaunch.analysis.profile import SCHEMAS, Profile, table
+from glaunch.analysis.profile import SCHEMAS, Profile, whole_table
 from glaunch.analysis.selection import Part
 
 _RANKS = {"rank": pl.Int64, "host": pl.String, "host_uid": pl.String, "device": pl.Int64, "path": pl.String}
@@ -14,9 +14,7 @@ _MOST_RANKS = 1 << 20
 
 def assemble(parts: list[Part], ranks: Sequence[int] | None, steps: Sequence[int] | None) -> Profile:
     tables = {
-        name: pl.concat(
-            [table(name, 0, {}), *(part.tables.pop(name) for part in parts if name in part.tables)]
-        )
+        name: whole_table(name, (part.tables.pop(name) for part in parts if name in part.tables))
         for name in SCHEMAS
     }
     main = next((part for part in parts if not part.about.is_supplement), parts[0])

@@ -1,6 +1,6 @@
 """`Profile`: a whole run as tables, whatever its format was."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,11 +79,14 @@ class Profile:
 
 
 def table(name: str, rank: int, columns: Mapping[str, Sequence[Any]]) -> pl.DataFrame:
+    """One rank's rows, with only the columns given. `whole_table` fills in the rest, once for all ranks."""
     schema = SCHEMAS[name]
     if unknown := set(columns) - set(schema):
         raise ValueError(f"the table {name} has no column {min(unknown)}")
-    height = max(map(len, columns.values()), default=0)
     given = [pl.Series(key, values, schema[key], strict=False) for key, values in columns.items()]
-    absent = [pl.Series(key, [], schema[key]).clear(height) for key in schema if key not in columns]
-    ranks = pl.Series("rank", [], _INT).clear(height).fill_null(rank)
-    return pl.DataFrame([ranks, *given, *absent]).select("rank", *schema)
+    return pl.DataFrame([pl.Series("rank", [rank] * (len(given[0]) if given else 0), _INT), *given])
+
+
+def whole_table(name: str, pieces: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    empty = pl.DataFrame(schema={"rank": _INT, **SCHEMAS[name]})
+    return pl.concat([empty, *pieces], how="diagonal", rechunk=True)

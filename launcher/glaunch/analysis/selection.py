@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from statistics import median
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from glaunch.analysis.api import Recording
 from glaunch.analysis.reading import Skipped
@@ -22,6 +22,9 @@ class Part(NamedTuple):
     about: Recording
     """Without its tables."""
     tables: "dict[str, pl.DataFrame]"
+
+    def values(self, table: str, column: str) -> list[Any]:
+        return self.tables[table][column].to_list() if column in self.tables.get(table, ()) else []
 
 
 def rank_of(recording: Recording, path: str, is_alone: bool) -> int | None:
@@ -67,7 +70,7 @@ def _without_repeats(parts: list[Part], skipped: Skipped) -> list[Part]:
 
     def merit(part: Part) -> tuple[bool, float]:
         # Once a collective has timed out, a later dump no longer shows it as pending.
-        return "issued" in part.tables and part.tables["issued"]["is_pending"].any(), part.about.began or 0
+        return any(part.values("issued", "is_pending")), part.about.began or 0
 
     best, *others = sorted(parts, key=merit, reverse=True)
     kept, covered = [best], _coverage(best)
@@ -87,4 +90,4 @@ def _without_repeats(parts: list[Part], skipped: Skipped) -> list[Part]:
 
 
 def _coverage(part: Part) -> set[object]:
-    return set(part.tables["steps"]["step"] if "steps" in part.tables else ()) or {part.about.began}
+    return set(part.values("steps", "step")) or {part.about.began}
