@@ -189,7 +189,7 @@ SOUND = json.dumps(host_document(machine()), indent=1)
         (archive("notes.txt"), "holds no sys/devices"),
         (archive("notes.txt")[:30], "cut short"),
     ],
-    ids=lambda value: ascii(value[:20]),
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )
 def test_a_bad_machine_file_is_one_message(project, content, words):
     project.write("machine", content)

@@ -87,6 +87,7 @@ def test_an_ipv6_endpoint(project):
         "--rdzv-conf timeout=60",
         "--master-port 1234 --standalone",
         "--master-addr node0",
+        "--profile-steps 2-3",
         "--duplicate-stdout-filters loss",
     ],
 )

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from support.project import ROOT, find_python
+from synthetic import write_kineto
 
 
 def pip(*words):
@@ -35,8 +36,12 @@ def assert_it_works(project, folder):
         assert (result.code, result.lines, result.err) == (0, expected, "")
     call = "import glaunch; assert glaunch.launch('train.py').ok"
     assert project.run("-c", call, program=[folder / "python"]).lines == expected
-    for command in ("runs", "show", "logs", "config", "plugins"):
+    for command in ("runs", "show", "logs", "host", "config", "plugins"):
         assert project.run(command, program=[folder / "glaunch"]).code == 0
+    write_kineto(project.path / "traces", 2, late={1: 20_000})
+    assert project.run("analyze", "traces", program=[folder / "glaunch"]).out.startswith("rank 1 arrives")
+    plan = project.plan("--tp", 2, "--set", "numa.memory=none", script, program=[folder / "glaunch"])
+    assert (plan["workers"][1]["coords"]["tp"], plan["workers"][1]["memory"]) == (1, None)
 
 
 @pytest.fixture(scope="module")

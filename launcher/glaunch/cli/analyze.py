@@ -8,23 +8,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from glaunch import messages
-from glaunch.cli.printing import print_json, print_table, printable
+from glaunch.cli.printing import print_json, print_table
 from glaunch.cli.run_access import json_option
 from glaunch.config import values
 from glaunch.config.layer import Given
 from glaunch.errors import LAUNCHER_FAILED, UsageError
-from glaunch.host.cpu_lists import format_cpu_list
-from glaunch.messages import counted
 from glaunch.runs.profiles import profile_folder
 from glaunch.runs.run import find_run
 
 if TYPE_CHECKING:
     from glaunch.analysis.analyze import Progress
-    from glaunch.analysis.runner import Analysis
     from glaunch.registry.registry import Registry
-
-_MOST_ROWS = 16
 
 
 @click.command()
@@ -83,6 +77,7 @@ def analyze(
             **chosen,
         )
         from glaunch.analysis import writing
+        from glaunch.cli.analysis_summary import print_summary
 
         progress("writing", 1)
         report = writing.write_output(analysis, output or own_output or writing.default_output(root), title)
@@ -90,7 +85,7 @@ def analyze(
         for piece in writing.json_pieces(analysis, report):
             sys.stdout.buffer.write(piece.encode())
     else:
-        _print_summary(analysis, report, quiet)
+        print_summary(analysis, report, quiet)
     return LAUNCHER_FAILED if analysis.failed else 0
 
 
@@ -154,57 +149,3 @@ def _print_recipes(registry: "Registry", as_json: bool) -> None:
         print_json({"format": 1, "recipes": found})
     else:
         print_table(("MODE", "GIVES"), [(recipe["name"], recipe["description"]) for recipe in found])
-
-
-def _print_summary(analysis: "Analysis", report: str, quiet: bool) -> None:
-    ranks = analysis.profile.ranks["rank"].to_list()
-    for finding in analysis.findings:
-        print(printable(finding.message))
-    if not analysis.findings:
-        print(f"Nothing stands out in {counted(len(ranks), 'rank')}.")
-    if not quiet:
-        print(f"\n{analysis.profile.format}, ranks {format_cpu_list(ranks)}")
-        _print_tables(analysis)
-    for what, why in analysis.skipped[:_MOST_ROWS]:
-        messages.warn(printable(f"left out {what}: {why}."))
-    if len(analysis.skipped) > _MOST_ROWS:
-        messages.warn(f"left out {len(analysis.skipped) - _MOST_ROWS} more; the report lists them.")
-    print(f"Report: {printable(report)}")
-
-
-def _print_tables(analysis: "Analysis") -> None:
-    def number(value: float | None, divisor: float = 1e3) -> str | None:
-        return (
-            None
-            if value is None
-            else f"{value / divisor:.3g}"
-            if value < 100 * divisor
-            else f"{value / divisor:.0f}"
-        )
-
-    if (breakdown := analysis.tables.get("breakdown")) is not None and breakdown["compute_us"].count():
-        # Of many ranks, those that wait least come first: the others wait for them.
-        rows = (
-            breakdown if breakdown.height <= _MOST_ROWS else breakdown.sort("non_compute_us", nulls_last=True)
-        )
-        times = rows.head(_MOST_ROWS).select(
-            "rank", "compute_us", "non_compute_us", "idle_us", "overlap_percent"
-        )
-        titles = ("RANK", "COMPUTE ms", "NON-COMPUTE ms", "IDLE ms", "OVERLAP %")
-        print_table(
-            titles,
-            [(rank, *map(number, spent), number(overlap, 1)) for rank, *spent, overlap in times.rows()],
-        )
-        print(
-            f"... and {breakdown.height - _MOST_ROWS} ranks that wait longer\n"
-            if rows is not breakdown
-            else ""
-        )
-    if (ops := analysis.tables.get("costliest_ops")) is not None and ops.height:
-        costliest = [
-            (op["kind"], op["label"], op["bytes"], op["calls"], number(op["duration_us"]),
-             number(op["wait_us"]), number(op["algorithm_gb_per_s"], 1))
-            for op in ops.head(5).to_dicts()
-        ]  # fmt: skip
-        print_table(("OPERATION", "GROUP", "BYTES", "CALLS", "TIME ms", "WAITING ms", "GB/s"), costliest)
-        print()

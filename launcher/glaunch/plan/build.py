@@ -119,6 +119,8 @@ def _check_settings(job: Job, size: int) -> None:
     for key in ("duplicate_stdout_filters", "duplicate_stderr_filters"):
         if getattr(job, key) and not job.tee:
             messages.note(f"{flag_name(key)} has no effect without --tee.")
+    if job.profile_steps != Job.profile_steps and not job.profile:
+        messages.note("--profile-steps has no effect without --profile.")
     for name, why in _UNSUPPORTED_VARIABLES.items():
         if os.environ.get(name, "0") not in ("", "0"):
             messages.note(f"{name} has no effect: {why}.")

@@ -28,6 +28,9 @@ def profiling_variables(job: Job, run_id: str, environ: Mapping[str, str]) -> di
 
 def report_profile(job: Job, run_id: str) -> None:
     """Analyse in a child process, so that a launch never loads the analysis stack."""
+    if not os.path.isdir(storage.record_folder(run_id)):
+        messages.note("nothing was profiled: the traces go into the run record, which could not be written.")
+        return
     folder = profile_folder(run_id)
     names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
     status: Mapping[str, object] = {}
