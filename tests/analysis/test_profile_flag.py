@@ -14,12 +14,12 @@ TRAINING = """
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step in range(int(os.environ.get("STEPS", 11))):
             loss = model(torch.randn(4, 8)).sum()
-            time.sleep(0.15 + 0.15 * (str(RANK) == os.environ.get("SLOW")))
+            time.sleep(0.4 + 0.3 * (str(RANK) == os.environ.get("SLOW")))
             loss.backward()
             if RANK < 2:
                 dist.all_reduce(torch.ones(3), group=pair)
             optimizer.step()
-        del model, optimizer
+        del model, optimizer, loss, pair
         dist.barrier()
         dist.destroy_process_group()
     if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -49,14 +50,15 @@ def test_sigkill_leaves_nothing(project, victim):
         "--nproc-per-node", 2, project.script(FAMILY + "    linger()"), start_new_session=True
     )
     project.await_ready(2)
-    assert len(project.processes()) == 10
+    wait_for(lambda: len(project.processes()) == 10)
     if victim == "glaunch":
         job.kill()
     elif victim == "its process group":
         os.killpg(job.pid, signal.SIGKILL)
     else:
         for process in [p for p in project.processes() if {"glaunch", "train.py"} & {p.name(), *p.cmdline()}]:
-            process.kill()
+            with suppress(psutil.NoSuchProcess):  # The keeper may be quicker.
+                process.kill()
     assert project.finish(job).code == -signal.SIGKILL
     wait_for(lambda: not project.processes())
     assert project.show()["status"] == "lost"
