@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import chain
 
@@ -40,6 +40,15 @@ def rank_tuple(name: str, separator: str) -> pl.Expr:
     return pl.format("({})", col(name).cast(pl.List(pl.String)).list.join(separator))
 
 
+def step_columns(index: str, titles: Sequence[str]) -> list[pl.Expr]:
+    """A step row's rank or stage, and its times, under the titles of one format."""
+    who = pl.coalesce(col("rank").cast(pl.String), rank_tuple("stage_ranks", ", "))
+    return [
+        who.alias(index),
+        *(col(ours).alias(theirs) for ours, theirs in zip(STEP_TIMES, titles, strict=True)),
+    ]
+
+
 def with_totals(tables: Mapping[str, pl.DataFrame], name: str) -> pl.DataFrame:
     return pl.concat(
         [tables[name], tables[f"{name}_sum"].with_columns(name=lit(TOTAL))], how="diagonal_relaxed"
@@ -62,7 +71,7 @@ def _insert(database: sqlite3.Connection, name: str, frame: pl.DataFrame) -> Non
         f'"{column}" {kinds.get(type(dtype), "INTEGER")}' for column, dtype in frame.schema.items()
     )
     database.execute(f"CREATE TABLE {name} ({columns})")
-    # Many rows to a statement take half the time of one each.
+    # Many rows to a statement, to spare the cost of executing one for each.
     row, per_statement = f"({','.join('?' * frame.width)})", _MOST_VALUES // frame.width
     for rows in frame.iter_slices(per_statement * 256):
         values: list[object] = [None] * (rows.height * rows.width)
@@ -142,8 +151,7 @@ def _cluster(tables: Mapping[str, pl.DataFrame]) -> Iterator[tuple[str, pl.DataF
             tables["step_time"].select(
                 col("step").cast(pl.String),
                 "type",
-                pl.coalesce(col("rank").cast(pl.String), rank_tuple("stage_ranks", ", ")).alias("index"),
-                *(col(ours).alias(theirs) for ours, theirs in zip(STEP_TIMES, _STEP_COLUMNS, strict=True)),
+                *step_columns("index", _STEP_COLUMNS),
                 *(f"{axis}_index" for axis in ("dp", "pp", "tp")),
             ),
         )

@@ -10,8 +10,7 @@ import msgspec
 import polars as pl
 from polars import col
 
-from glaunch.analysis.msprof_db import STEP, mb, ms, rank_tuple, rounded, with_totals
-from glaunch.analysis.profile import STEP_TIMES
+from glaunch.analysis.msprof_db import STEP, mb, ms, rounded, step_columns, with_totals
 from glaunch.analysis.runner import Analysis
 
 _STEP_COLUMNS = (
@@ -56,8 +55,7 @@ def _steps(steps: pl.DataFrame) -> pl.DataFrame:
     return steps.select(
         col("step").alias("Step"),
         col("type").alias("Type"),
-        pl.coalesce(col("rank").cast(pl.String), rank_tuple("stage_ranks", ", ")).alias("Index"),
-        *(col(ours).alias(theirs) for ours, theirs in zip(STEP_TIMES, _STEP_COLUMNS, strict=True)),
+        *step_columns("Index", _STEP_COLUMNS),
         *(indices if steps["dp_index"].is_not_null().any() else ()),
     )
 
@@ -67,7 +65,7 @@ def _object(fields: Mapping[str, pl.Expr]) -> pl.Expr:
 
 
 def _members(numbers: Mapping[str, pl.Expr]) -> pl.Expr:
-    """Numbers as the inside of a JSON object, several times quicker than `_object` gives them."""
+    """Numbers as the inside of a JSON object, to which more members can be added."""
     template = ",".join(f'"{key}":{{}}' for key in numbers)
     return pl.format(template, *(value.cast(pl.String).fill_null("null") for value in numbers.values()))
 

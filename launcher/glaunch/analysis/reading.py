@@ -14,6 +14,7 @@ import psutil
 from glaunch.analysis.api import ProfileReader, Recording
 from glaunch.errors import UsageError, reason
 from glaunch.host.cgroups import cpu_quota, memory_limit
+from glaunch.host.sysfs import allowed_cpus
 from glaunch.host.tree import Tree
 from glaunch.registry.registry import blamed_on
 from glaunch.registry.source import Source
@@ -114,7 +115,7 @@ def _worker_count(units: Sequence[Unit]) -> int:
     ]
     if sum(sizes) < _WORTH_A_PROCESS:
         return 1
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = len(allowed_cpus())
     memory = min(psutil.virtual_memory().available, memory_limit(Tree()) or float("inf"))
     return int(min(cpus, cpu_quota(Tree()) or cpus, len(units), memory / 2 / (_MEMORY_PER_BYTE * max(sizes))))
 

@@ -75,7 +75,7 @@ def _write_all(analysis: Analysis, staging: str, title: str) -> None:
     with ThreadPoolExecutor(1) as pool:
         compatible = pool.submit(writer.write, analysis, theirs)
         for name, frame in analysis.tables.items():
-            for_spreadsheets(frame).write_csv(os.path.join(own, f"{name}.csv"), include_bom=False)
+            for_spreadsheets(frame).write_csv(os.path.join(own, f"{name}.csv"))
         with open(os.path.join(own, "summary.json"), "w") as file:
             json.dump(summary_document(analysis), file, indent=2)
         with open(os.path.join(own, "report.html"), "wb") as page:

@@ -38,13 +38,17 @@ def read_host(tree: Tree, environ: Mapping[str, str]) -> Host:
     )
 
 
+def allowed_cpus() -> set[int]:
+    """The CPUs that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def _online_and_usable(tree: Tree, status: Mapping[str, str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     online = set(tree.cpus(f"{CPU}/online") or ())
     if not online:
         online = {cpu for cpu in tree.numbered(CPU, "cpu") if tree.text(f"{CPU}/cpu{cpu}/online") != "0"}
     if tree.is_live:
-        has_masks = hasattr(os, "sched_getaffinity")
-        usable = os.sched_getaffinity(0) if has_masks else set(range(os.cpu_count() or 1))
+        usable = allowed_cpus()
         online |= usable  # lxcfs and some sandboxes show a made-up list.
     else:
         allowed = parse_cpu_list(status.get("Cpus_allowed_list", "")) or cgroups.cpuset(tree, "cpus")

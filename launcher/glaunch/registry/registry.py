@@ -74,8 +74,8 @@ class Registry:
             is_set = any(given.source == "--set" for given in self._tables.get(source.name, {}).values())
             if source in self._required or is_set:
                 self.require(source)
-            elif not source.kind and not self.load(source):
-                messages.warn(self._failure(source) + " Going on without it.")
+            elif not source.kind:
+                self._load_or_warn(source)
         for source in list(self._loaded):
             self.settings(source)
 
@@ -138,8 +138,8 @@ class Registry:
     def all_named(self, kind: str, expected: type[Any]) -> list[tuple[Any, Source]]:
         """Everything of one kind. A plugin that cannot be imported costs a warning."""
         for source in self.enabled:
-            if source.kind == kind and not self.load(source):
-                messages.warn(self._failure(source) + " Going on without it.")
+            if source.kind == kind:
+                self._load_or_warn(source)
         return self._offers(kind, expected)
 
     def _offers(self, kind: str, expected: type[Any], **arguments: object) -> list[tuple[Any, Source]]:
@@ -196,6 +196,10 @@ class Registry:
     def require(self, source: Source) -> None:
         if not self.load(source):
             raise GlaunchError(self._failure(source) + " This run needs it: repair or reinstall it.")
+
+    def _load_or_warn(self, source: Source) -> None:
+        if not self.load(source):
+            messages.warn(self._failure(source) + " Going on without it.")
 
     def _failure(self, source: Source) -> str:
         return f"the plugin {source} cannot be imported: {self.failures[source].rstrip('.')}."

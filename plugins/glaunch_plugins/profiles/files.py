@@ -19,7 +19,12 @@ _PIECE = 1 << 24
 _MOST_EXPANSION, _ALWAYS_ALLOWED, _NO_LIMIT = 300, 64 << 20, 1 << 60
 
 
-def head(path: str) -> bytes:
+def head_holds(path: str, marks: Iterable[bytes]) -> bool:
+    start = _head(path)
+    return any(mark in start for mark in marks)
+
+
+def _head(path: str) -> bytes:
     """The start of a JSON object, unpacked and without the NULs of UTF-16. Empty for any other file."""
     with suppress(OSError, zlib.error), open(path, "rb") as file:
         start = file.read(1 << 16)

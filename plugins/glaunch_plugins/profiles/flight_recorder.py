@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 import glaunch
-from glaunch_plugins.profiles.files import as_columns, head, read_json
+from glaunch_plugins.profiles.files import as_columns, head_holds, read_json
 from glaunch_plugins.profiles.vocabulary import byte_count, kind_of, whole_numbers
 
 _DEFAULT_GROUP = "0"
@@ -39,7 +39,7 @@ class FlightRecorderReader(glaunch.ProfileReader):
 
     def find(self, files: Sequence[str]) -> Iterable[Sequence[str]]:
         marks = (b'"collective_seq_id"', b'"pg_status"', b'"pg_config"')
-        return [[path] for path in files if any(mark in start for start in [head(path)] for mark in marks)]
+        return [[path] for path in files if head_holds(path, marks)]
 
     def read(self, paths: Sequence[str], size_limit: int) -> glaunch.Recording:
         dump = read_json(paths[0], size_limit, _Dump)

@@ -10,7 +10,7 @@ import msgspec
 
 import glaunch
 from glaunch_plugins.profiles import kineto_ops
-from glaunch_plugins.profiles.files import as_columns, head, read_json
+from glaunch_plugins.profiles.files import as_columns, head_holds, read_json
 from glaunch_plugins.profiles.kineto_events import Event, Steps, correlations
 from glaunch_plugins.profiles.vocabulary import whole_numbers
 
@@ -34,7 +34,7 @@ class KinetoReader(glaunch.ProfileReader):
 
     def find(self, files: Sequence[str]) -> Iterable[Sequence[str]]:
         marks = (b'"traceEvents"', b'"schemaVersion"')
-        return [[path] for path in files if any(mark in start for start in [head(path)] for mark in marks)]
+        return [[path] for path in files if head_holds(path, marks)]
 
     def read(self, paths: Sequence[str], size_limit: int) -> glaunch.Recording:
         gc.disable()
