@@ -40,7 +40,9 @@ _HOMES = {
     "format_cpu_list": "host.cpu_lists",
     "hookimpl": "hookspecs",
     "launch": "python_launch",
+    "note": "messages",
     "parse_cpu_list": "host.cpu_lists",
+    "print_table": "cli.printing",
     "warn": "messages",
     "worker_info": "worker.info",
 }
@@ -77,7 +79,9 @@ __all__ = [
     "format_cpu_list",
     "hookimpl",
     "launch",
+    "note",
     "parse_cpu_list",
+    "print_table",
     "warn",
     "worker_info",
 ]
@@ -85,12 +89,13 @@ __all__ = [
 if TYPE_CHECKING:
     from glaunch.analysis.api import Finding, ProfileReader, Recipe, RecipeResult, Recording
     from glaunch.analysis.profile import Profile
+    from glaunch.cli.printing import print_table
     from glaunch.config.job import Job
     from glaunch.errors import GlaunchError, UsageError
     from glaunch.hookspecs import hookimpl
     from glaunch.host.cpu_lists import format_cpu_list, parse_cpu_list
     from glaunch.host.model import Device, Host
-    from glaunch.messages import warn
+    from glaunch.messages import note, warn
     from glaunch.placement.api import Affinity, Binding, Place, Topology
     from glaunch.placement.node import Node
     from glaunch.plan.model import Plan, Worker

@@ -13,6 +13,8 @@ import pluggy
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
+    import click
+
     from glaunch.analysis.api import ProfileReader, Recipe
     from glaunch.config.job import Job
     from glaunch.placement.api import Affinity, Topology
@@ -176,5 +178,25 @@ def glaunch_worker_env(job: Job, worker: Worker, settings: Any) -> Mapping[str, 
     @glaunch.hookimpl
     def glaunch_worker_env(worker):
         return {"TRITON_CACHE_DIR": f"/tmp/triton-{worker.local_rank}"}
+    ```
+    """
+
+
+@hookspec
+def glaunch_command(settings: Any) -> click.Command | Iterable[click.Command] | None:
+    """Give one or more subcommands. glaunch takes `--set`, `--config`, `--preset` and `--plugin` from their words.
+
+    ```python
+    import click
+
+    import glaunch
+
+    @glaunch.hookimpl
+    def glaunch_command():
+        @click.command()
+        def greet():
+            print("hello")
+
+        return greet
     ```
     """

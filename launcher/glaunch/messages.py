@@ -35,6 +35,7 @@ def _say(level: str, message: str) -> None:
 
 
 def note(message: str) -> None:
+    """Tell the user something on standard error, in glaunch's style."""
     _say("note", message)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import glaunch
 from glaunch.cli.arguments import FLAGS
-from glaunch.cli.commands import glaunch as group
+from glaunch.cli.commands import SUBCOMMANDS
 from glaunch.cli.main import COMMANDS
 from support.project import BIN, GLAUNCH
 
@@ -14,7 +14,7 @@ def test_the_help_fits_one_screen_and_names_every_command(project):
     text = project.run("--help").out
     assert len(text.splitlines()) <= 24
     assert max(map(len, text.splitlines())) <= 80
-    assert set(group.commands) == set(COMMANDS)
+    assert {command.name for command in SUBCOMMANDS} == set(COMMANDS)
     assert all(command in text for command in COMMANDS if command != "launch")
 
 

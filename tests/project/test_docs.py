@@ -46,6 +46,8 @@ def test_each_hooks_sample_works_and_the_manual_lists_it(project, hook):
     sample = textwrap.dedent(BLOCK.search(getattr(hookspecs, hook).__doc__)[4])
     plugin = project.write("sample.py", sample)
     assert hook in project.run("plugins", "--json", "-p", plugin).json["plugins"][-1]["hooks"]
+    if hook == "glaunch_command":
+        assert project.run("greet", "--plugin", plugin).out == "hello\n"
     name = re.search(r'name = "(\w+)"', sample)
     if hook in ("glaunch_analysis_recipe", "glaunch_profile_reader"):
         project.write("traces/rank0.steps", "5\n7")

@@ -1,11 +1,13 @@
 """The subcommands, put together for click."""
 
+from collections.abc import Sequence
+
 import click
 
 from glaunch.cli import analyze, completion, config, host, logs, plugins, runs, show, stop
 from glaunch.errors import UsageError, suggestion
 
-_SUBCOMMANDS = (
+SUBCOMMANDS = (
     completion.launch_stand_in("launch"),
     runs.runs,
     show.show,
@@ -17,7 +19,6 @@ _SUBCOMMANDS = (
     plugins.plugins,
     completion.completion,
 )
-glaunch = completion.Root("glaunch", _SUBCOMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 
 
 def run_command(words: list[str]) -> int:
@@ -25,8 +26,13 @@ def run_command(words: list[str]) -> int:
         # It takes the command line of a launch, which click cannot parse.
         config.config(words[1:])
         return 0
+    return run_click(SUBCOMMANDS, words)
+
+
+def run_click(commands: Sequence[click.Command], words: list[str]) -> int:
+    root = completion.Root("glaunch", commands, context_settings={"help_option_names": ["-h", "--help"]})
     try:
-        return int(glaunch.main(words, "glaunch", "_GLAUNCH_COMPLETE", standalone_mode=False) or 0)
+        return int(root.main(words, "glaunch", "_GLAUNCH_COMPLETE", standalone_mode=False) or 0)
     except click.NoSuchOption as error:
         known = (
             [name for option in error.ctx.command.get_params(error.ctx) for name in option.opts]
@@ -36,6 +42,9 @@ def run_command(words: list[str]) -> int:
         advice = suggestion(error.option_name, known, f"See glaunch {words[0]} --help.")
         raise UsageError(f"unknown flag {error.option_name}. {advice}") from None
     except click.ClickException as error:
+        if type(error).__name__ == "NoArgsIsHelpError":  # Before click 8.2 it is no exception.
+            print(error.format_message())
+            return 0
         problem = " ".join(error.format_message().split()).rstrip(".")
         raise UsageError(f"{problem[:1].lower()}{problem[1:]}. See glaunch {words[0]} --help.") from None
     except click.Abort:

@@ -60,6 +60,15 @@ def _check_current_folder() -> None:
 
 def _dispatch(words: list[str]) -> int:
     command = words[0] if words and words[0] in COMMANDS else None
+    if command is None and words and words[0][:1].isalpha() and words[0].replace("-", "_").isidentifier():
+        from glaunch.cli.plugin_commands import installed_commands, run_plugin_command
+
+        _resume_collecting()
+        is_installed = words[0] in installed_commands()
+        if (is_installed or not os.path.exists(words[0])) and (
+            code := run_plugin_command(words, may_be_absent=not is_installed)
+        ) is not None:
+            return code
     if command in (None, "launch") and not os.environ.get("_GLAUNCH_COMPLETE"):
         # A launch does not load click, which would add a quarter to its start-up.
         from glaunch.cli.launch import launch

@@ -8,9 +8,10 @@ import click
 
 from glaunch import messages
 from glaunch.cli.completion import complete_run
-from glaunch.config.layer import Given
+from glaunch.config.layer import Given, Layer
+from glaunch.config.resolve import resolve
 from glaunch.errors import GlaunchError
-from glaunch.masking import MASK
+from glaunch.masking import MASK, looks_secret
 from glaunch.provider import Provider
 from glaunch.registry.registry import Registry, blamed_on
 from glaunch.registry.source import installed_sources
@@ -38,6 +39,10 @@ def provider_of(run: Run, action: str) -> Iterator[Provider]:
         for plugin, table in stored(run)["plugin_settings"].items()
         if not is_installed or plugin == run.provider
     }
+    if run.provider in tables:
+        # The record holds no credentials, so they come from today's config.
+        current = resolve(Layer()).winners.plugins.get(run.provider, {})
+        tables[run.provider] |= {key: given for key, given in current.items() if looks_secret(key)}
     registry = Registry(requests, tables)
     if not is_installed:
         registry.load_general()

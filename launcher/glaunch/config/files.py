@@ -13,8 +13,15 @@ from glaunch.errors import UsageError
 class ConfigFile:
     """A file's own settings and its presets. All of it is checked, whichever part a run uses."""
 
-    def __init__(self, path: str, text: str, table: Mapping[str, Any], root: tuple[str, ...] = ()) -> None:
-        self.path = path
+    def __init__(
+        self,
+        path: str,
+        text: str,
+        table: Mapping[str, Any],
+        root: tuple[str, ...] = (),
+        is_found: bool = False,
+    ) -> None:
+        self.path, self._is_found = path, is_found
         self._text = text
         self.default_preset = self._given(root, "preset", table["preset"]) if "preset" in table else None
         own = {key: value for key, value in table.items() if key not in ("presets", "preset")}
@@ -63,13 +70,15 @@ class ConfigFile:
 
     def _given(self, at: tuple[str, ...], name: str, value: object) -> Given:
         folder = os.path.dirname(self.path)
-        return Given(value, name, self.path, folder, lambda: toml_file.line_of(self._text, at, name))
+        return Given(
+            value, name, self.path, folder, lambda: toml_file.line_of(self._text, at, name), self._is_found
+        )
 
 
-def named_file(path: str) -> ConfigFile:
+def named_file(path: str, is_found: bool = False) -> ConfigFile:
     if os.path.basename(path) != "pyproject.toml":
         text = toml_file.read_text(path)
-        return ConfigFile(path, text, toml_file.parse(text, path))
+        return ConfigFile(path, text, toml_file.parse(text, path), is_found=is_found)
     if found := _pyproject_table(path):
         return found
     raise UsageError(f"{path} has no [tool.glaunch] table. Add one, or name another file.")
@@ -80,9 +89,9 @@ def project_file() -> ConfigFile | None:
     for folder in _folders_up_to_the_root():
         own, shared = os.path.join(folder, "glaunch.toml"), os.path.join(folder, "pyproject.toml")
         if _is_trusted(own):
-            return named_file(own)
+            return named_file(own, is_found=True)
         if _is_trusted(shared):
-            return _pyproject_table(shared)
+            return _pyproject_table(shared, is_found=True)
     return None
 
 
@@ -94,14 +103,14 @@ def user_file() -> ConfigFile | None:
     return named_file(path) if os.path.exists(path) else None
 
 
-def _pyproject_table(path: str) -> ConfigFile | None:
+def _pyproject_table(path: str, is_found: bool = False) -> ConfigFile | None:
     text = toml_file.read_text(path)
     # Most projects have no such table, and then the TOML parser need not be imported.
     if not any(name in text for name in ("tool.glaunch", "[tool]", '"glaunch"]')):
         return None
     tools = toml_file.parse(text, path).get("tool")
     table = tools.get("glaunch") if isinstance(tools, dict) else None
-    return ConfigFile(path, text, table, ("tool", "glaunch")) if isinstance(table, dict) else None
+    return ConfigFile(path, text, table, ("tool", "glaunch"), is_found) if isinstance(table, dict) else None
 
 
 def _folders_up_to_the_root() -> Iterator[str]:

@@ -23,6 +23,8 @@ class Given(NamedTuple):
     folder: str = ""
     """What a relative path in it counts from."""
     find_line: Callable[[], int | None] | None = None
+    is_found: bool = False
+    """Whether it is from a project's file that the user did not name, and so may be a stranger's."""
 
     @property
     def place(self) -> str:

@@ -151,7 +151,10 @@ class Registry:
         for offer, source in offers:
             if not isinstance(offer, expected) or not isinstance(getattr(offer, "name", None), str):
                 raise wrong_result(
-                    source, f"glaunch_{kind}", offer, f"a glaunch.{expected.__name__} with a name"
+                    source,
+                    f"glaunch_{kind}",
+                    offer,
+                    f"a {expected.__module__.partition('.')[0]}.{expected.__name__} with a name",
                 )
         _refuse_clashes(kind, [(offer.name, source) for offer, source in offers])
         return offers
@@ -240,7 +243,7 @@ class Registry:
                     f"the plugin {source} gives no {kind} named {name}, as its entry point says."
                 )
         known = offered + [source.name for source in self.enabled if source.kind == kind]
-        known += [] if kind == "provider" else ["none"]
+        known += [] if kind in ("provider", "command") else ["none"]
         return UsageError(f"unknown {kind} {name!r}. {suggestion(name, known)}")
 
 

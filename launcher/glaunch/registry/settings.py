@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -37,10 +38,27 @@ def build_settings(plugin: str, schema: type | None, table: Mapping[str, Given])
             )
     hints = typing.get_type_hints(schema) if table else {}
     read = {key: given.read(_reader(hints[key], given)) for key, given in table.items()}
+    for key, given in table.items():
+        if given.is_found and (domains := fields[key].metadata.get("trusted_domains")) is not None:
+            _check_trusted(plugin, key, str(read[key] or ""), domains, given)
     try:
         return schema(**read)
     except ValueError as error:
         raise UsageError(f"the settings of the plugin {plugin} are not valid: {error}") from None
+
+
+def _check_trusted(plugin: str, key: str, url: str, domains: Sequence[str], given: Given) -> None:
+    """A cloned project must not decide where the user's credentials are sent."""
+    # Anything unusual is refused, since URL parsers disagree on which host it names.
+    parts = re.fullmatch(r"(https?://)?([a-z0-9.-]+|\[::1\])(:\d+)?(/[\w./-]*)?", url.strip().lower())
+    if not url or (parts and re.fullmatch(r"localhost|\[::1\]|127(\.\d+){3}", parts[2])):
+        return
+    if not (parts and parts[1] != "http://" and f".{parts[2]}".endswith(tuple(f".{d}" for d in domains))):
+        raise given.error(
+            f"{given.name} would send your credentials elsewhere: a project's file may name only loopback, or "
+            f"{' or '.join(domains)} over HTTPS. If you trust it, give --set {plugin}.{key}=... or put it in "
+            "your own config file"
+        )
 
 
 def plain(value: object) -> Any:
