@@ -16,7 +16,8 @@ from pathlib import Path
 import glaunch
 from glaunch.config.job import Job
 from glaunch.host.machine_file import read_machine
-from glaunch.plan.build import plan_node
+from glaunch.plan.build import Planner
+from glaunch.plan.site import Site
 from glaunch.registry.registry import Registry
 from glaunch_plugins.numa import NumaAffinity, Settings
 from harness import Bench, describe_machine, installed, medians, print_header, print_row
@@ -79,8 +80,12 @@ def milliseconds(work: Callable[[], object]) -> float:
     return medians(21, once)[0]
 
 
+def _plan(job: Job, registry: Registry) -> glaunch.Plan:
+    return Planner(job, Site("run", "record"), registry).first_plan()
+
+
 def time_planning(files: Sequence[Path]) -> None:
-    """The whole of `plan_node`, reading the machine included. Archives are unpacked beforehand."""
+    """The whole of planning, reading the machine included. Archives are unpacked beforehand."""
     times = {}
     for file in files:
         with tempfile.TemporaryDirectory() as folder:
@@ -89,15 +94,23 @@ def time_planning(files: Sequence[Path]) -> None:
                     archive.extractall(folder, filter="data")
             path = folder if tarfile.is_tarfile(file) else str(file)
             job = Job(script="train.py", nproc_per_node=8, machine=path)
-            whole = milliseconds(partial(plan_node, job, "run", Registry()))
+            whole = milliseconds(partial(_plan, job, Registry()))
             times[file.name] = (whole, milliseconds(partial(read_machine, path)))
     print_header("Planning 8 ranks", "In all", "Of which reading the machine")
     for name, (whole, reading) in sorted(times.items(), key=lambda item: -item[1][0])[:4]:
         print_row(name, f"{whole:.1f} ms", f"{reading:.1f} ms")
-    huge = Job(script=__file__, nproc_per_node=8, nnodes=(12_500, 12_500), node_rank=12_499, tp=8, pp=10)
+    huge = Job(
+        script=__file__,
+        nproc_per_node=8,
+        nnodes=(12_500, 12_500),
+        node_rank=12_499,
+        master_addr="head",
+        tp=8,
+        pp=10,
+    )
     print_row(
         "A 100,000-rank world, this machine",
-        f"{milliseconds(partial(plan_node, huge, 'run', Registry())):.1f} ms",
+        f"{milliseconds(partial(_plan, huge, Registry())):.1f} ms",
         "",
     )
 

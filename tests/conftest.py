@@ -1,12 +1,14 @@
 import functools
 import json
 import os
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from glaunch.host.machine_file import read_machine
+from support.hosts import Hosts, lacking
 from support.project import ROOT, Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -19,6 +21,19 @@ def project(tmp_path):
     made = Project(tmp_path)
     yield made
     made.close()
+
+
+@pytest.fixture
+def make_hosts():
+    """Gives `Hosts`. The test fails if it leaves a process on one."""
+    with ExitStack() as stack:
+
+        def make(*letters, needs=(), **options):
+            if why := lacking(*needs):
+                pytest.skip(why)
+            return stack.enter_context(closing(Hosts(*letters, **options)))
+
+        yield make
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,10 @@ TYPE_CHECKING = False
 _HOMES = {
     "Affinity": "placement.api",
     "Binding": "placement.api",
+    "Bundle": "remote.bundle",
+    "Cluster": "cluster",
     "Device": "host.model",
+    "Fetched": "remote.fetching",
     "Finding": "analysis.api",
     "GlaunchError": "errors",
     "Grid": "worker.grid",
@@ -31,18 +34,23 @@ _HOMES = {
     "Recording": "analysis.api",
     "Request": "provider",
     "Run": "runs.run",
+    "SshHost": "remote.ssh_host",
+    "SshRun": "remote.ssh_run",
+    "Task": "cluster",
     "Topology": "placement.api",
     "UsageError": "errors",
     "Worker": "plan.model",
     "WorkerExit": "runs.outcome",
     "WorkerInfo": "worker.info",
     "bind_cpu": "worker.binding",
+    "decoded": "encoding",
     "format_cpu_list": "host.cpu_lists",
     "hookimpl": "hookspecs",
     "launch": "python_launch",
     "note": "messages",
     "parse_cpu_list": "host.cpu_lists",
     "print_table": "cli.printing",
+    "state_folder": "runs.storage",
     "warn": "messages",
     "worker_info": "worker.info",
 }
@@ -50,7 +58,10 @@ _HOMES = {
 __all__ = [
     "Affinity",
     "Binding",
+    "Bundle",
+    "Cluster",
     "Device",
+    "Fetched",
     "Finding",
     "GlaunchError",
     "Grid",
@@ -70,18 +81,23 @@ __all__ = [
     "Recording",
     "Request",
     "Run",
+    "SshHost",
+    "SshRun",
+    "Task",
     "Topology",
     "UsageError",
     "Worker",
     "WorkerExit",
     "WorkerInfo",
     "bind_cpu",
+    "decoded",
     "format_cpu_list",
     "hookimpl",
     "launch",
     "note",
     "parse_cpu_list",
     "print_table",
+    "state_folder",
     "warn",
     "worker_info",
 ]
@@ -90,7 +106,9 @@ if TYPE_CHECKING:
     from glaunch.analysis.api import Finding, ProfileReader, Recipe, RecipeResult, Recording
     from glaunch.analysis.profile import Profile
     from glaunch.cli.printing import print_table
+    from glaunch.cluster import Cluster, Task
     from glaunch.config.job import Job
+    from glaunch.encoding import decoded
     from glaunch.errors import GlaunchError, UsageError
     from glaunch.hookspecs import hookimpl
     from glaunch.host.cpu_lists import format_cpu_list, parse_cpu_list
@@ -101,9 +119,14 @@ if TYPE_CHECKING:
     from glaunch.plan.model import Plan, Worker
     from glaunch.provider import Launch, Provider, Request
     from glaunch.python_launch import launch
+    from glaunch.remote.bundle import Bundle
+    from glaunch.remote.fetching import Fetched
+    from glaunch.remote.ssh_host import SshHost
+    from glaunch.remote.ssh_run import SshRun
     from glaunch.runs.log_reader import LogChunk
     from glaunch.runs.outcome import Outcome, WorkerExit
     from glaunch.runs.run import Run
+    from glaunch.runs.storage import state_folder
     from glaunch.worker.binding import bind_cpu
     from glaunch.worker.grid import Grid
     from glaunch.worker.info import WorkerInfo, worker_info

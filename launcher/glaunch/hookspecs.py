@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import click
 
     from glaunch.analysis.api import ProfileReader, Recipe
+    from glaunch.cluster import Cluster
     from glaunch.config.job import Job
     from glaunch.placement.api import Affinity, Topology
     from glaunch.plan.model import Worker
@@ -65,6 +66,26 @@ def glaunch_provider(settings: Any) -> Provider | Iterable[Provider] | None:
     @glaunch.hookimpl
     def glaunch_provider():
         return Polite()
+    ```
+    """
+
+
+@hookspec
+def glaunch_cluster(environ: Mapping[str, str], settings: Any) -> Cluster | None:
+    """Give this node's place in a job that a scheduler started, or `None` if it is in none.
+
+    ```python
+    import glaunch
+
+    @glaunch.hookimpl
+    def glaunch_cluster(environ):
+        if "AWS_BATCH_JOB_NUM_NODES" in environ:
+            return glaunch.Cluster(
+                name="AWS Batch",
+                nodes=int(environ["AWS_BATCH_JOB_NUM_NODES"]),
+                node_rank=int(environ["AWS_BATCH_JOB_NODE_INDEX"]),
+                master_addr=environ.get("AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS", "localhost"),
+            )
     ```
     """
 

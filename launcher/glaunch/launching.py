@@ -2,8 +2,9 @@
 
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from glaunch import messages
@@ -11,20 +12,27 @@ from glaunch.config.job import WITHOUT_EFFECT
 from glaunch.config.resolve import Resolved
 from glaunch.errors import LAUNCHER_FAILED, SIGNAL_BASE, GlaunchError, UsageError, reason
 from glaunch.masking import scrubbed, secret_values
-from glaunch.plan.build import plan_node
+from glaunch.plan import preflight
+from glaunch.plan.build import Planner
+from glaunch.plan.command import with_local_rank
+from glaunch.plan.detection import detect_cluster, with_defaults
 from glaunch.plan.model import Plan, for_attempt, plan_document
 from glaunch.plan.ports import HeldPort
+from glaunch.plan.site import Site
 from glaunch.provider import Provider, Request
 from glaunch.registry.registry import Registry, blamed_on, wrong_result
 from glaunch.runs.outcome import Outcome
-from glaunch.runs.profiles import report_profile
-from glaunch.runs.record import Record
+from glaunch.runs.profiles import profile_folder, report_profile
+from glaunch.runs.record import Record, keep_messages_in
 from glaunch.runs.retention import remove_old_records
 from glaunch.runs.storage import new_run_id, record_folder
 from glaunch.supervise.supervisor import supervise
 
 if TYPE_CHECKING:
+    from glaunch.cluster import Cluster
     from glaunch.host.model import Host
+    from glaunch.remote.bundle import Bundle
+    from glaunch.runs.run import Run
 
 
 class _Terminated(KeyboardInterrupt):
@@ -33,21 +41,27 @@ class _Terminated(KeyboardInterrupt):
 
 
 class PreparedLaunch:
-    """A launch whose provider has prepared its request. It is also the `Launch` that the provider sees."""
+    """A launch whose provider has prepared its request. It is also the `Launch` that the provider sees.
 
-    def __init__(self, resolved: Resolved) -> None:
-        self.job = resolved.job
-        self.run_id = new_run_id()
+    A node that follows an order brings its own `registry` and `site`.
+    """
+
+    def __init__(
+        self, resolved: Resolved, registry: Registry | None = None, site: Site | None = None
+    ) -> None:
+        self.job, self._winners = resolved.job, resolved.winners
+        self.given = frozenset(resolved.winners.settings)
+        self.run_id = site.run_id if site else new_run_id()
+        self.folder = site.run_folder if site else record_folder(self.run_id)
+        self._ordered_site = site
         self._record: Record | None = None
-        if not self.job.script:
-            raise UsageError("no script to run. Try: glaunch train.py, or glaunch --help")
-        if self.job.verbose:
-            messages.enable_tracing()
-        for key, given in resolved.winners.settings.items():
-            if key in WITHOUT_EFFECT:
-                messages.note(f"{given.name} has no effect. {WITHOUT_EFFECT[key].help}")
-        self._registry = Registry(self.job.plugin, resolved.winners.plugins)
-        self._registry.load_general()
+        self._planner: Planner | None = None
+        self._on_running: Callable[[], None] | None = None
+        self._token = os.urandom(16).hex()
+        _check(resolved)
+        self._registry = registry or Registry(self.job.plugin, resolved.winners.plugins)
+        if not registry:
+            self._registry.load_general()
         self._provider: Provider
         self._provider, self._owner = self._registry.named("provider", self.job.on, Provider)
         with blamed_on(self._owner, "prepare"):
@@ -59,19 +73,72 @@ class PreparedLaunch:
     def host(self) -> "Host | None":
         return self._request.plan.host if self._request.plan else None
 
+    @cached_property
+    def cluster(self) -> "Cluster | None":
+        if self._ordered_site:
+            return self._ordered_site.cluster
+        with _not_the_providers_fault():
+            return detect_cluster(self.job, self._registry)
+
+    @property
+    def run(self) -> "Run":
+        from glaunch.runs.run import Run
+
+        if not self._open_record().folder:
+            raise GlaunchError(
+                f"--on {self.job.on} needs the run record. Set GLAUNCH_HOME to a folder that can be written."
+            )
+        return Run(self.run_id, self._record)
+
+    def check_script(self) -> None:
+        # A module or a command may be found only once the node has been set up.
+        if not (self.job.module or self.job.no_python):
+            preflight.check_script(self.job, with_local_rank(self.job.script, 0), os.environ)
+
     def plan_here(self) -> Plan:
         with _not_the_providers_fault():
-            return plan_node(self.job, self.run_id, self._registry)
+            job = with_defaults(self.job, self.given, self.cluster) if self.cluster else self.job
+            # mpirun gives each process a terminal, wherever its own output goes.
+            prefix = "" if self.cluster and self.cluster.shares_console else None
+            site = self._ordered_site or Site(self.run_id, self.folder, self.cluster, prefix=prefix)
+            self._planner = Planner(job, site, self._registry)
+            return self._planner.first_plan()
 
     def run_here(self, plan: Plan) -> Outcome:
+        if self._planner is None:
+            self.plan_here()
+        assert self._planner is not None
         with _not_the_providers_fault():
-            outcome = supervise(self.job, plan, self._open_record(), self._tidy_up)
-            if self.job.profile and outcome.status != "stopped":
+            outcome = supervise(self._planner, plan, self._open_record(), self._tidy_up)
+            # Node 0 has been sent the others' traces.
+            has_rank_0 = self._open_record().ranks[:1] == [0]
+            if (
+                self.job.profile
+                and outcome.status != "stopped"
+                and has_rank_0
+                and self._planner.site.part is None
+            ):
                 report_profile(self.job, self.run_id)
             return outcome
 
     def remember(self, **facts: Any) -> None:
         self._open_record().remember(facts)
+
+    def bundle(self, *, code: bool = True) -> "Bundle":
+        from glaunch.remote.bundle import Bundle
+
+        with _not_the_providers_fault():
+            return Bundle(self.job, self._registry, has_code=code)
+
+    def order(self, **choices: Any) -> str:
+        from glaunch.remote.order import write_order
+
+        return write_order(self.job, self._winners, self._registry, self.run_id, self._token, **choices)
+
+    def follow(self, goes_on: Callable[[float], bool]) -> None:
+        from glaunch.output.replay import show_live
+
+        show_live(self.job, self.folder, goes_on)
 
     def dry_run(self) -> dict[str, Any]:
         """The request, with the plan as the first attempt would have it."""
@@ -80,18 +147,43 @@ class PreparedLaunch:
             if plan.workers[0].rank == 0 and not (self.job.machine and port):
                 port = (held := HeldPort(plan.master_port)).number
                 held.release()
-            folder = None if self.job.log_dir == os.devnull else plan.log_folder or record_folder(self.run_id)
-            plan = for_attempt(plan, 0, port, folder)
+            folder = None if self.job.log_dir == os.devnull else plan.log_folder or self.folder
+            plan = for_attempt(plan, 0, 0, port, folder)
         document: dict[str, Any] = scrubbed(self._document(plan), self._secrets())
         return document
 
-    def run(self, command: Sequence[str]) -> Outcome:
+    def carry_out(self, command: Sequence[str]) -> Outcome:
         """Submit the request. `command` is how the user asked for it, for the record."""
         if self.job.machine:
             raise UsageError("--machine plans for another machine, so it needs --dry-run.")
+        if self.job.exec:
+            from glaunch.supervise.becoming import become_worker
+
+            become_worker(self._planner, self._request.plan)
+        if not (self.job.detach and self._request.plan and self._planner):
+            return self._recorded(command)
+        from glaunch.supervise.detaching import in_background
+
+        def run_quietly(on_running: Callable[[], None]) -> Outcome:
+            assert self._planner is not None
+            self._on_running = on_running
+            self._planner.site = self._planner.site._replace(is_quiet=True)
+            return self._recorded(command)
+
+        return in_background(self.run_id, self.folder, run_quietly)
+
+    def _recorded(self, command: Sequence[str]) -> Outcome:
         with _interrupted_by_signals():
-            settings = self._registry.settings_in_use()
-            record = self._record = Record(self.run_id, self.job, command, settings, self._secrets())
+            site = (
+                self._planner.site if self._planner else self._ordered_site or Site(self.run_id, self.folder)
+            )
+            job = self._planner.job if self._planner else self.job
+            settings, is_remote = self._registry.settings_in_use(), self._request.plan is None
+            record = self._record = Record(site, job, command, settings, self._secrets(), is_remote=is_remote)
+            if self._on_running and record.folder:
+                keep_messages_in(record.folder)
+                if self._planner and self._planner.meeting.backend:
+                    self._on_running()  # The other nodes may be long in coming.
             try:
                 outcome = self._submit()
             except KeyboardInterrupt as interrupt:
@@ -99,25 +191,37 @@ class PreparedLaunch:
                 outcome = self._ended_early("stopped", SIGNAL_BASE + number)
             except Exception as error:
                 code = error.exit_code if isinstance(error, GlaunchError) else LAUNCHER_FAILED
-                record.finish(self._ended_early("failed", code), reason(error))
+                record.explain(reason(error))
+                record.finish(self._ended_early("failed", code))
                 raise
             record.finish(outcome)
             return outcome
 
     def _submit(self) -> Outcome:
-        if self._request.plan is None:
+        is_remote = self._request.plan is None
+        if is_remote:
             self._tidy_up(None)
         with blamed_on(self._owner, "submit"):
             outcome = self._provider.submit(self, self._request)
         if not isinstance(outcome, Outcome):
             raise wrong_result(self._owner, "submit", outcome, "a glaunch.Outcome")
+        has_traces_here = os.path.isdir(profile_folder(self.folder))
+        if (
+            is_remote
+            and self.job.profile
+            and has_traces_here
+            and outcome.status not in ("stopped", "running")
+        ):
+            report_profile(self.job, self.run_id)
         return outcome
 
     def _tidy_up(self, plan: Plan | None) -> None:
         """The book-keeping that need not delay the workers."""
         record = self._open_record()
         record.save_plan(self._document(plan))
-        if record.folder:
+        if self._on_running:
+            self._on_running()
+        if record.folder and not (self._ordered_site and self._ordered_site.part is not None):
             remove_old_records(self.job.keep_runs, self.job.keep_size)
 
     def _document(self, plan: Plan | None) -> dict[str, Any]:
@@ -131,7 +235,8 @@ class PreparedLaunch:
         settings = [
             f"{key}={value}" for table in tables for key, value in table.items() if isinstance(value, str)
         ]
-        return secret_values(variables, [*self.job.args, *settings])
+        named = {variables[name] for name in self.job.secret if variables[name]}
+        return secret_values(variables, [*self.job.args, *settings]) | named
 
     def _ended_early(self, status: str, code: int) -> Outcome:
         return Outcome(
@@ -144,6 +249,22 @@ class PreparedLaunch:
                 f"the plugin {self._owner} acts in prepare, which must change nothing. Use submit."
             )
         return self._record
+
+
+def _check(resolved: Resolved) -> None:
+    job = resolved.job
+    if not job.script:
+        raise UsageError("no script to run. Try: glaunch train.py, or glaunch --help")
+    if job.verbose:
+        messages.enable_tracing()
+    for key, given in resolved.winners.settings.items():
+        if key in WITHOUT_EFFECT:
+            messages.note(f"{given.name} has no effect. {WITHOUT_EFFECT[key].help}")
+    for position, name in enumerate(job.secret, 1):
+        if name not in os.environ and name not in job.env:
+            # What does not look like a variable's name may be the secret itself.
+            shown = name if name.isupper() and "_" in name else f"number {position}"
+            raise UsageError(f"--secret {shown}: no such variable is set. Export it, and give only its name.")
 
 
 @contextmanager

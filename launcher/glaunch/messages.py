@@ -27,6 +27,14 @@ def counted(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
+def size_text(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 1024 or unit == "GB":
+            break
+        size /= 1024
+    return f"{size:.{0 if size >= 10 or size == int(size) else 1}f} {unit}"
+
+
 def _say(level: str, message: str) -> None:
     label = "glaunch:" if level == "note" else f"glaunch: {level}:"
     if wants_colour(2):
@@ -48,6 +56,10 @@ def error(message: str) -> None:
     _say("error", message)
 
 
+def verbatim(text: str) -> None:
+    _write(text)
+
+
 def trace(message: str) -> None:
     """Log a step for `--verbose`."""
     if _trace is not None:
@@ -64,8 +76,12 @@ def trace_causes(failure: BaseException) -> None:
 
 def enable_tracing() -> None:
     global _trace
-    # loguru takes about as long to import as a whole launch does, so only `--verbose` loads it.
-    from loguru import logger
+    try:
+        # loguru takes about as long to import as a whole launch does, so only `--verbose` loads it.
+        from loguru import logger
+    except ImportError:  # It does not travel to other nodes.
+        _trace = note
+        return
 
     logger.remove()
     logger.add(

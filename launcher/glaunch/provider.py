@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from collections.abc import Collection, Iterator, Mapping
+    from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
+    from glaunch.cluster import Cluster
     from glaunch.config.job import Job
     from glaunch.plan.model import Plan
+    from glaunch.remote.bundle import Bundle
+    from glaunch.remote.fetching import Fetched
     from glaunch.runs.log_reader import LogChunk
     from glaunch.runs.outcome import Outcome
     from glaunch.runs.run import Run
@@ -35,6 +38,25 @@ class Launch(Protocol):
     @property
     def run_id(self) -> str: ...
 
+    @property
+    def given(self) -> Collection[str]:
+        """The fields of `job` that the user set. The others have their defaults."""
+
+    @property
+    def cluster(self) -> Cluster | None:
+        """What a scheduler says about this machine."""
+
+    @property
+    def folder(self) -> str:
+        """Where the run's record will be."""
+
+    @property
+    def run(self) -> Run:
+        """The run's record. Only `submit` may ask for it."""
+
+    def check_script(self) -> None:
+        """Refuse a script that is not here, for nodes that share this machine's files."""
+
     def plan_here(self) -> Plan:
         """Check the job and plan its workers for this machine. Nothing is started or written."""
 
@@ -44,12 +66,40 @@ class Launch(Protocol):
     def remember(self, **facts: Any) -> None:
         """Store JSON data in the run record, where later commands find it as `Run.facts`."""
 
+    def bundle(self, *, code: bool = True) -> Bundle:
+        """List what a machine without this one's files needs. Without `code`, only glaunch and its plugins."""
+
+    def order(
+        self,
+        *,
+        bundle: Bundle | None = None,
+        cluster: Cluster | None = None,
+        record: str | None = None,
+        is_quiet: bool = False,
+        prefix: str | None = None,
+        has_lifeline: bool = False,
+        **settings: Any,
+    ) -> str:
+        """The resolved job as one line of JSON, for `python -m glaunch --run-order FILE` on each node.
+
+        It holds the job's secrets, so send it through standard input (FILE is `-`) or an owner-only file.
+        With `bundle`, it is for `python RUNTIME --run-order FILE`, started in the bundle's `workdir`.
+
+        `cluster` is the node's place; without it, the node detects that. `record` is a folder in which each
+        node keeps its record under `nodes/`, and its traces under `profile/`. With `is_quiet`, output goes
+        only there; otherwise `prefix`, as in `"[{rank} {stream}] "`, starts each line. With `has_lifeline`,
+        the node stops when its standard input ends. `settings` replace the job's.
+        """
+
+    def follow(self, goes_on: Callable[[float], bool]) -> None:
+        """Show what quiet nodes write into `folder`, with `goes_on` as for `Run.read_logs`."""
+
 
 class Provider(ABC):
     """A place to run, chosen by `--on NAME`.
 
-    `status`, `logs` and `stop` are called by later commands, in another process. As given here, they suit
-    a provider whose `submit` stays in the foreground and runs the workers through `Launch.run_here`.
+    `status`, `logs`, `stop` and `fetch` are called by later commands, in another process. As given here, they
+    suit a provider whose `submit` runs the workers through `Launch.run_here`.
     """
 
     name: str
@@ -63,20 +113,29 @@ class Provider(ABC):
         """Carry out `request` and wait for its end.
 
         Ctrl-C, SIGTERM and SIGHUP raise `KeyboardInterrupt` here, so release what you hold in `finally`.
+        Under `--detach`, a request with a plan is submitted in the background. For one without, return as
+        soon as the job can go on alone, with the status `running` and the exit code 0.
         """
 
     def status(self, run: Run) -> str:
-        """The state of a run whose record has no outcome, as one of the words in `Run.status`."""
+        """The state of a run whose record has no outcome: one of the words in `Run.status`, or `pending`.
+
+        If it has ended, store that with `run.conclude`.
+        """
         return run.status
 
     def logs(self, run: Run, *, ranks: Collection[int] | None, follow: bool) -> Iterator[LogChunk]:
         """The output of `ranks`, or of all. With `follow`, go on until the run ends."""
-        from glaunch.runs.log_reader import read_logs
+        from glaunch.runs.run import is_still_running
 
-        return read_logs(run, ranks, follow)
+        return run.read_logs(ranks, (lambda pause: is_still_running(run, pause)) if follow else None)
 
     def stop(self, run: Run) -> None:
         """End the run and wait, with a deadline, until it has ended. Safe to repeat."""
         from glaunch.runs.stopping import stop_launcher
 
         stop_launcher(run)
+
+    def fetch(self, run: Run, globs: Sequence[str]) -> Fetched | None:
+        """Bring the run's results, or those that `globs` name, here. `None` if they were made here."""
+        return None

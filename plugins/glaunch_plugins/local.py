@@ -1,4 +1,6 @@
-"""Run the job on this machine."""
+"""Run the job on this machine, or from here on each node of the allocation that it is in."""
+
+import sys
 
 import glaunch
 
@@ -7,11 +9,21 @@ class LocalProvider(glaunch.Provider):
     name = "local"
 
     def prepare(self, launch: glaunch.Launch) -> glaunch.Request:
-        return glaunch.Request(plan=launch.plan_here())
+        cluster = launch.cluster
+        if not (cluster and cluster.spread) or "node_rank" in launch.given:
+            return glaunch.Request(plan=launch.plan_here())
+        launch.check_script()
+        nodes = launch.job.nnodes[1] if "nnodes" in launch.given else cluster.nodes
+        command = [*cluster.spread(nodes), sys.executable, "-m", "glaunch", "--run-order", "-"]
+        return glaunch.Request(details={"runs": [launch.job.script, *launch.job.args], "command": command})
 
     def submit(self, launch: glaunch.Launch, request: glaunch.Request) -> glaunch.Outcome:
-        assert request.plan is not None
-        return launch.run_here(request.plan)
+        if request.plan:
+            return launch.run_here(request.plan)
+        from glaunch_plugins.spreading import spread
+
+        assert request.details is not None
+        return spread(launch, request.details["command"])
 
 
 @glaunch.hookimpl

@@ -31,7 +31,10 @@ def await_mark(*names):
     while not all(map(os.path.exists, names)): time.sleep(0.01)
 def ready(): mark(f"ready{RANK}")
 def linger(): time.sleep(600)
+def show(*names): print(*(os.environ.get(name, "-") for name in names))
 """
+# What a shell, ssh or sbatch could mangle.
+AWKWARD = ["two words", 'it\'s "quoted"', "$(touch pwned) `id` $HOME %j", "line\nbreak", "训练", "", "\\"]
 
 
 def wait_for(condition, what="the condition"):

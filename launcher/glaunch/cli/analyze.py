@@ -109,8 +109,10 @@ def _locate(target: str) -> tuple[str, str, str | None]:
         run = find_run(target)
     except UsageError as error:
         raise UsageError(f"there is no file or folder {target}, and {error}") from None
-    if not os.path.isdir(folder := profile_folder(run.id)):
-        raise UsageError(f"run {run.id} has no profile. Launch it with --profile.")
+    if not os.path.isdir(folder := profile_folder(run.folder)):
+        raise UsageError(
+            f"run {run.id} has no profile. Launch it with --profile, or get it with glaunch fetch."
+        )
     return folder, f"run {run.name or run.id}", run.folder
 
 

@@ -35,7 +35,7 @@ class Arguments:
         """Which of the switches in `COMMAND_FLAGS` are on."""
         self.extra_args: list[str] = []
         """What follows `--` when the script comes from a file."""
-        self._plugins: list[str] = []
+        self._repeated: dict[str, list[str]] = {}
         self._follows_file = False
         self._rest = list(reversed(words))
         while self._rest:
@@ -98,9 +98,9 @@ class Arguments:
             self._set_plugin_setting(given.read(option.read))
         elif key in COMMAND_FLAGS:
             (self.switches.add if given.read(option.read) else self.switches.discard)(key)
-        elif key == "plugin":
-            self._plugins.append(given.read(values.word))
-            self.layer.add(given._replace(value=self._plugins))
+        elif option.repeats:
+            self._repeated.setdefault(key, []).append(given.read(values.word))
+            self.layer.add(given._replace(value=self._repeated[key]))
         else:
             self.layer.add(given)
 

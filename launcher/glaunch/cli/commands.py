@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import click
 
-from glaunch.cli import analyze, completion, config, host, logs, plugins, runs, show, stop
+from glaunch.cli import analyze, completion, config, fetch, host, logs, plugins, runs, show, stop
 from glaunch.errors import UsageError, suggestion
 
 SUBCOMMANDS = (
@@ -13,6 +13,7 @@ SUBCOMMANDS = (
     show.show,
     logs.logs,
     stop.stop,
+    fetch.fetch,
     analyze.analyze,
     host.host,
     completion.launch_stand_in("config"),

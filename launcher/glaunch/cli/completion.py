@@ -67,7 +67,7 @@ def launch_stand_in(name: str) -> click.Command:
         click.Option(
             list(filter(None, (flag_name(key), option.short))),
             is_flag=not option.metavar,
-            multiple=key in ("env", "set", "plugin"),
+            multiple=option.repeats or key in ("env", "set"),
             help=option.help,
             type=click.Path() if option.metavar in ("PATH", "FILE", "DIR", "PLUGIN") else None,
             shell_complete=_offering(offers[key]) if key in offers else None,

@@ -26,9 +26,30 @@ def print_dry_run(document: Mapping[str, Any], host: Host | None) -> None:
         if document["notes"]:
             print("\nWhy\n" + "\n".join(f"  {printable(note)}" for note in document["notes"]))
     if "request" in document:
-        print(
-            f"{document['provider']} would request:\n{json.dumps(document['request'], indent=2, default=str)}"
+        _print_request(document["provider"], document["request"])
+
+
+def _print_request(provider: str, request: Mapping[str, Any]) -> None:
+    """A command or a script is shown as it would be run, not as JSON."""
+    texts = {
+        key: shlex.join(value) if isinstance(value, list) else value
+        for key, value in request.items()
+        if (key == "script" and isinstance(value, str))
+        or (
+            key.endswith("command")
+            and isinstance(value, list)
+            and all(isinstance(word, str) for word in value)
         )
+    }
+    rest = {key: value for key, value in request.items() if key not in texts}
+    print(f"{provider} would request:")
+    if rest:
+        print(
+            "\n".join(map(printable, json.dumps(rest, indent=2, default=str, ensure_ascii=False).split("\n")))
+        )
+    for key, text in texts.items():
+        print(f"\n{key.capitalize().replace('_', ' ')}:")
+        print("\n".join(map(printable, text.rstrip("\n").split("\n"))))
 
 
 def _print_commands(workers: list[Worker]) -> None:

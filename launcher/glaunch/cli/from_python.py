@@ -27,7 +27,9 @@ def main() -> int:
         die_with_parent(request["caller"])
         try:
             resolved = resolve(_layer(request["settings"]), request["config"], request["preset"])
-            answer = asdict(PreparedLaunch(resolved).run([_SOURCE, resolved.job.script, *resolved.job.args]))
+            answer = asdict(
+                PreparedLaunch(resolved).carry_out([_SOURCE, resolved.job.script, *resolved.job.args])
+            )
         except GlaunchError as error:
             answer = {"error": str(error), "exit_code": error.exit_code}
         connection.sendall(json.dumps(answer).encode() + b"\n")

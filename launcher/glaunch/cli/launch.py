@@ -2,7 +2,7 @@
 
 import os
 
-from glaunch import __version__
+from glaunch import __version__, messages
 from glaunch.cli.arguments import Arguments
 from glaunch.config.resolve import Resolved, resolve
 from glaunch.errors import NOT_FOUND, GlaunchError, UsageError, suggestion
@@ -10,6 +10,10 @@ from glaunch.launching import PreparedLaunch
 
 
 def launch(words: list[str]) -> int:
+    if len(words) == 2 and words[0] == "--run-order":
+        from glaunch.remote.node import run_order
+
+        return run_order(words[1])
     arguments = Arguments(words)
     if arguments.switches & {"help", "help_all"}:
         from glaunch.cli.help import full_help, short_help
@@ -23,7 +27,13 @@ def launch(words: list[str]) -> int:
         raise UsageError("--json goes with --dry-run. For a run's outcome as JSON: glaunch show last --json")
     prepared = _prepare(resolved_from(arguments), words)
     if "dry_run" not in arguments.switches:
-        return prepared.run(["glaunch", *words]).exit_code
+        outcome = prepared.carry_out(["glaunch", *words])
+        if outcome.status == "running":
+            print(run := outcome.run_id, flush=True)
+            messages.note(
+                f"detached. Follow it with glaunch logs -f {run}, and end it with glaunch stop {run}."
+            )
+        return outcome.exit_code
     from glaunch.cli.dry_run import print_dry_run
     from glaunch.cli.printing import print_json
 

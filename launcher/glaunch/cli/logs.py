@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -12,8 +11,9 @@ from glaunch import messages
 from glaunch.cli.run_access import RUN_HELP, provider_of, run_argument
 from glaunch.config import values
 from glaunch.config.layer import Given
-from glaunch.output.console import Console, Speaker
+from glaunch.output.console import Console
 from glaunch.output.prefix import rank_prefix
+from glaunch.output.replay import Replay
 from glaunch.runs.log_reader import LogChunk
 from glaunch.runs.run import Run, find_run, stored_plan
 
@@ -50,38 +50,19 @@ def logs(
 
 
 def _print_text(chunks: Iterator[LogChunk], run: Run, has_one_rank: bool, follow: bool) -> None:
-    consoles = (
-        dict.fromkeys((1, 2), _Console()) if os.path.sameopenfile(1, 2) else {1: _Console(), 2: _Console()}
-    )
-    speakers: dict[tuple[int, int], Speaker] = {}
-    attempt = world_size = 0
+    planned = (stored_plan(run) or {}).get("world_size")
 
-    def finish() -> None:
-        for speaker in speakers.values():
-            consoles[speaker.fd].finish(speaker)
-        speakers.clear()
+    def prefix(chunk: LogChunk, fd: int) -> bytes:
+        world_size = chunk.world_size or planned
+        return b"" if has_one_rank or world_size == 1 else rank_prefix(chunk.rank, world_size or 1, fd)
 
-    for chunk in chunks:
-        # A run that is being followed may have had no plan yet when this command started.
-        world_size = world_size or (stored_plan(run) or {}).get("world_size") or -1
-        if chunk.attempt != attempt:
-            finish()
-            consoles[2].end_line()
-            messages.note(f"attempt {(attempt := chunk.attempt)}")
-        fd = 1 if chunk.stream == "stdout" else 2
-        consoles[fd].has_one_rank = has_one_rank or world_size == 1
-        if (chunk.rank, fd) not in speakers:
-            if not follow:
-                finish()
-            prefix = b"" if consoles[fd].has_one_rank else rank_prefix(chunk.rank, max(world_size, 1), fd)
-            speakers[chunk.rank, fd] = Speaker(fd, prefix)
-        consoles[fd].feed(speakers[chunk.rank, fd], chunk.data)
-        if follow:
-            consoles[fd].look_again(speakers[chunk.rank, fd], 0)
-    finish()
-    for fd, console in consoles.items():
-        if os.isatty(fd):
-            console.end_line()
+    with Replay(lambda fd: _Console(), prefix, is_live=follow) as replay:
+        attempt = 0
+        for chunk in chunks:
+            if chunk.attempt > attempt:
+                replay.finish_lines()
+                messages.note(f"attempt {(attempt := chunk.attempt)}")
+            replay.show(chunk)
 
 
 def _print_json(chunks: Iterable[LogChunk]) -> None:

@@ -4,7 +4,19 @@ import gc
 import os
 import sys
 
-COMMANDS = ("launch", "runs", "show", "logs", "stop", "analyze", "host", "config", "plugins", "completion")
+COMMANDS = (
+    "launch",
+    "runs",
+    "show",
+    "logs",
+    "stop",
+    "fetch",
+    "analyze",
+    "host",
+    "config",
+    "plugins",
+    "completion",
+)
 _INTERRUPTED, _CLOSED_PIPE = 130, 141
 
 

@@ -62,12 +62,13 @@ def current_status(run: Run) -> str:
 
 
 def summary(run: Run) -> dict[str, Any]:
+    status = current_status(run)  # The provider may conclude the run.
     record: Mapping[str, Any] = stored(run)
     return {
         "id": run.id,
         "name": run.name,
         "provider": run.provider,
-        "status": current_status(run),
+        "status": status,
         "exit_code": run.outcome and run.outcome.exit_code,
         "started": run.started,
         "ended": record["ended"],

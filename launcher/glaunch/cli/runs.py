@@ -29,7 +29,9 @@ def runs(show_all: bool, as_json: bool) -> None:
         messages.note("no runs yet. Start one with: glaunch train.py")
         return
     limit = len(found) if show_all or not sys.stdout.isatty() else _SCREENFUL
-    shown = [run for index, run in enumerate(found) if index < limit or run["status"] == "running"]
+    shown = [
+        run for index, run in enumerate(found) if index < limit or run["status"] in ("running", "pending")
+    ]
     print_table(("RUN", "NAME", "STATUS", "STARTED", "TOOK", "COMMAND"), map(_row, shown), cut=True)
     if len(shown) < len(found):
         messages.note(f"{len(found) - len(shown)} older runs are not shown; add --all.")

@@ -10,6 +10,7 @@ import click
 from glaunch.cli.printing import elapsed, moment, print_json, print_table
 from glaunch.cli.run_access import RUN_HELP, json_option, run_argument, summary
 from glaunch.cli.runs import duration
+from glaunch.runs import parts
 from glaunch.runs.outcome import ending
 from glaunch.runs.run import find_run, stored, stored_plan
 
@@ -20,10 +21,11 @@ from glaunch.runs.run import find_run, stored, stored_plan
 def show(reference: str, as_json: bool) -> None:
     """Show a run's command, attempts and outcome."""
     run = find_run(reference)
-    record = stored(run)
+    facts = summary(run)
+    record = {**stored(run), **parts.merged(run.folder, stored(run))}
     document = {
         "format": 1,
-        **summary(run),
+        **facts,
         "failure": run.outcome and run.outcome.failure and asdict(run.outcome.failure),
         **{
             key: record[key]
@@ -41,7 +43,9 @@ def show(reference: str, as_json: bool) -> None:
         print_table(("ATTEMPT", "STARTED", "TOOK", "FIRST FAILURE"), map(_attempt_row, document["attempts"]))
         print()
         workers = document["attempts"][-1]["workers"]
-        print_table(("RANK", "PID", "ENDED"), [(w["rank"], w["pid"], _how_ended(w)) for w in workers])
+        more = ["host"] if any("host" in worker for worker in workers) else []
+        rows = [(w["rank"], *(w[key] for key in more), w["pid"], _how_ended(w)) for w in workers]
+        print_table(("RANK", *map(str.upper, more), "PID", "ENDED"), rows)
 
 
 def _facts(run: Mapping[str, Any]) -> list[tuple[str, object]]:
@@ -56,13 +60,22 @@ def _facts(run: Mapping[str, Any]) -> list[tuple[str, object]]:
         ("Command", shlex.join(run["command"])),
         ("In", run["cwd"]),
         ("Where", f"{run['provider']}, from {run['host']} (pid {run['pid']})"),
-        ("World size", run["plan"] and run["plan"]["world_size"]),
+        ("World size", _world_size(run)),
         ("Started", moment(run["started"])),
         ("Took", duration(run)),
-        *run["facts"].items(),
+        *((name, _spelt(value)) for name, value in run["facts"].items()),
         ("Log folder", run["log_folder"]),
         ("Record", run["folder"]),
     ]
+
+
+def _world_size(run: Mapping[str, Any]) -> object:
+    last = run["attempts"][-1] if run["attempts"] else {}
+    return last.get("world_size") or (run["plan"] and run["plan"]["world_size"])
+
+
+def _spelt(fact: object) -> object:
+    return " ".join(map(str, fact)) or None if isinstance(fact, list) else fact
 
 
 def _attempt_row(attempt: Mapping[str, Any]) -> tuple[object, ...]:

@@ -14,7 +14,7 @@ from glaunch.runs.run import Run, find_run
 def stop(reference: str, as_json: bool) -> None:
     """End a run gracefully, and wait until it has."""
     run = find_run(reference)
-    was_running = current_status(run) == "running"
+    was_running = current_status(run) in ("running", "pending")
     if run.outcome is None:
         with provider_of(run, "stop") as provider:
             provider.stop(run)

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 from glaunch.config import values, worker_values
-from glaunch.config.option import TORCHRUN, Option, setting
+from glaunch.config.option import MANY_NODES, TORCHRUN, Option, setting
 from glaunch.config.values import between, optional, switch, text, word
 
 PROGRAM = "Program"
 WORKERS = "Workers"
 NODES = "Nodes"
+REMOTE = "Running elsewhere"
 PLACEMENT = "Placement"
 LAYOUT = "Parallel layout"
 STOPPING = "Restarting and stopping"
@@ -20,6 +21,7 @@ SETTINGS = "Settings and plugins"
 NO_EFFECT = "Accepted for torchrun's sake, without effect"
 
 LAYOUT_KEYS = ("tp", "pp", "dp", "cp", "ep", "etp", "ffn_sp", "order", "start_port")
+PER_ACCELERATOR = "accelerator"
 _size = optional(between(1, 2**32))
 
 
@@ -44,6 +46,11 @@ class Job:
         variables=("PYTHON_EXEC",))
     env: Mapping[str, str] = setting(
         {}, text, "NAME=VALUE", "Set a variable for the workers; repeatable.", PROGRAM)
+    secret: tuple[str, ...] = setting(
+        (), values.names, "NAME", "Pass this shell's variable on, and keep it out of every script and log.",
+        PROGRAM, since=MANY_NODES, repeats=True)
+    exec: bool = setting(
+        False, switch, "", "Set the variables, bind, and become the one worker.", PROGRAM, since=MANY_NODES)
 
     nproc_per_node: int | str = setting(
         1, worker_values.worker_count, "N", "Workers per node: a number, gpu, cpu or auto.", WORKERS,
@@ -56,9 +63,9 @@ class Job:
         0, worker_values.local_rank, "N", "The local rank that gets standard input.", WORKERS)
 
     on: str = setting(
-        "local", word, "PROVIDER", "Where to run.", NODES)
+        "local", word, "PROVIDER", "Where to run: local, ssh, slurm, autodl, aihc.", NODES)
     nnodes: tuple[int, int] = setting(
-        (1, 1), worker_values.node_range, "N", "The number of nodes.", NODES, since=TORCHRUN)
+        (1, 1), worker_values.node_range, "N", "The number of nodes, or MIN:MAX.", NODES, since=TORCHRUN)
     node_rank: int = setting(
         0, between(0, worker_values.MAX_NODES - 1), "N", "This node's index, from 0.", NODES, since=TORCHRUN)
     master_addr: str | None = setting(
@@ -67,17 +74,45 @@ class Job:
         None, optional(between(0, 65535)), "PORT",
         "Rank 0's port. If not given: a free one on one node, 29500 on several.", NODES, since=TORCHRUN)
     standalone: bool = setting(
-        False, switch, "", "Run on this node alone, on a free port.", NODES, since=TORCHRUN)
+        False, switch, "", "Run on this node alone, on a free port, whatever the cluster.", NODES, since=TORCHRUN)
     rdzv_backend: str = setting(
-        "static", word, "NAME", "How nodes meet. Several nodes need static.", NODES, since=TORCHRUN)
+        "static", word, "NAME", "How nodes meet: static, or one of torch's, such as c10d.", NODES, since=TORCHRUN)
     rdzv_endpoint: str | None = setting(
-        None, optional(word), "HOST:PORT", "Under static, the master's address and port.", NODES,
+        None, optional(word), "HOST:PORT", "Where the nodes meet.", NODES,
         since=TORCHRUN)
     rdzv_id: str | None = setting(
-        None, optional(text), "ID", "The workers' TORCHELASTIC_RUN_ID.", NODES, since=TORCHRUN)
+        None, optional(text), "ID", "The job's name at the rendezvous, and TORCHELASTIC_RUN_ID.", NODES, since=TORCHRUN)
     local_addr: str | None = setting(
-        None, optional(word), "HOST", "MASTER_ADDR where glaunch chooses the port; localhost if not given.",
+        None, optional(word), "HOST", "The address at which others reach this node, if not static.",
         NODES, since=TORCHRUN)
+    rdzv_conf: Mapping[str, str] = setting(
+        {}, values.pairs, "K=V,...", "Settings for torch's rendezvous backend.", NODES, since=TORCHRUN)
+    join_timeout: float = setting(
+        600.0, values.positive_duration, "TIME", "How long to wait for the other nodes.", NODES,
+        since=MANY_NODES)
+    node_timeout: float = setting(
+        10.0, values.positive_duration, "TIME", "How long a node may be unreachable before it counts as lost.",
+        NODES, since=MANY_NODES)
+
+    detach: bool = setting(
+        False, switch, "", "Print the run's id and leave it running.", REMOTE, since=MANY_NODES)
+    hosts: tuple[str, ...] = setting(
+        (), values.one_or_many, "HOSTS", "Run over SSH on these, as in a,user@b:2222,n[01-04].", REMOTE,
+        since=MANY_NODES, repeats=True)
+    hostfile: str | None = setting(
+        None, optional(word), "FILE", "Run over SSH on the hosts in this file.", REMOTE, since=MANY_NODES,
+        is_path=True)
+    code: str | None = setting(
+        None, optional(word), "DIR", "The folder to ship, if not the current one.", REMOTE, since=MANY_NODES,
+        is_path=True)
+    code_size: int = setting(
+        100 << 20, values.size, "SIZE", "The most code to ship.", REMOTE, since=MANY_NODES)
+    fetch: tuple[str, ...] = setting(
+        (), values.one_or_many, "GLOB", "Bring back these files, not all that changed; repeatable.", REMOTE,
+        since=MANY_NODES, repeats=True)
+    fetch_size: int = setting(
+        1 << 30, values.size, "SIZE", "The most to bring back of the files that changed.", REMOTE,
+        since=MANY_NODES)
 
     affinity: str | None = setting(
         None, optional(word), "POLICY", "How to bind workers: numa (the default) or none.", PLACEMENT)
@@ -156,7 +191,7 @@ class Job:
 
     plugin: tuple[str, ...] = setting(
         (), values.one_or_many, "PLUGIN", "Load a module or file; no:NAME turns a plugin off. Repeatable.",
-        SETTINGS, short="-p")
+        SETTINGS, short="-p", repeats=True)
 
 
 # torchrun's flags that mean nothing here. Their help is the reason, which the user is told.
@@ -171,9 +206,6 @@ WITHOUT_EFFECT = {
         text, "NAME", "Events are kept in the run record; see glaunch show.", NO_EFFECT, TORCHRUN),
     "logs_specs": Option(
         text, "NAME", "Logs always have torchrun's default layout.", NO_EFFECT, TORCHRUN),
-    "rdzv_conf": Option(
-        text, "K=V,...", "Workers meet at rank 0, under the timeout of init_process_group.", NO_EFFECT,
-        TORCHRUN),
 }
 # fmt: on
 

@@ -7,6 +7,7 @@ from glaunch.config import values
 
 TORCHRUN = 0
 FIRST_RELEASE = 1
+MANY_NODES = 2
 
 
 class Option(NamedTuple):
@@ -22,6 +23,8 @@ class Option(NamedTuple):
     """Variables that set it besides `GLAUNCH_*` and `PET_*`."""
     is_path: bool = False
     has_flag: bool = True
+    repeats: bool = False
+    """Whether giving the flag again adds to it."""
 
 
 def setting(default: Any, read: values.Reader[Any], metavar: str, help: str, group: str, **more: Any) -> Any:

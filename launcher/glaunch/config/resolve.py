@@ -31,7 +31,12 @@ def resolve(
     chosen = _chosen_preset(preset, found)
     layers = [flags, environment_layer(os.environ), *_presets(chosen, found), *(file.layer for file in found)]
     _forget_other_scripts(layers)
+    job, winners = merged(layers, extra_args)
+    return Resolved(job, winners, tuple(file.path for file in found), chosen)
 
+
+def merged(layers: list[Layer], extra_args: Sequence[str] = ()) -> tuple[Job, Layer]:
+    """The job that `layers`, the strongest first, make up, and the value that won for each setting."""
     winners = Layer()
     for layer in reversed(layers):
         winners.settings.update(layer.settings)
@@ -45,7 +50,9 @@ def resolve(
     fields["args"] = (*fields.get("args", ()), *extra_args)
     fields["env"] = {name: given.read(values.text) for name, given in winners.env.items()}
     fields["plugin"] = _plugin_list(layers)
-    return Resolved(Job(**fields), winners, tuple(file.path for file in found), chosen)
+    if fields.get("hosts") or fields.get("hostfile"):
+        fields.setdefault("on", "ssh")
+    return Job(**fields), winners
 
 
 def is_plugin_file(name: str) -> bool:

@@ -134,6 +134,24 @@ def one_or_many(value: object) -> tuple[str, ...]:
     return tuple(map(word, value if isinstance(value, list | tuple) else [value]))
 
 
+def names(value: object) -> tuple[str, ...]:
+    """Names of variables. The value is not repeated in an error: it may be the secret itself."""
+    found = tuple(text(name) for entry in one_or_many(value) for name in items(entry))
+    if not all(name.isidentifier() for name in found):
+        raise ValueError("expected only the name of a variable that you have exported")
+    return found
+
+
+def pairs(value: object) -> dict[str, str]:
+    """A table, or torchrun's `k=v,k=v`."""
+    if isinstance(value, Mapping):
+        return {str(key): text(item) for key, item in value.items()}
+    found = [text(item).partition("=") for item in items(text(value).replace(";", ","))]
+    if not all(key.strip() and content.strip() for key, _, content in found):
+        raise ValueError("expected pairs such as join_timeout=900,is_host=1")
+    return {key.strip(): content.strip() for key, _, content in found}
+
+
 def duration(value: object) -> float:
     """Seconds, from `90`, `30m`, `1h30m`, `01:30:00` or Slurm's `2-00:00:00`."""
     spelling = text(value).lower().replace(" ", "")

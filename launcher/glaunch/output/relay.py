@@ -40,6 +40,8 @@ class Stream:
         self.speaker = speaker
         self.tail = b""
         """The end of a stream that is not shown."""
+        self.is_hidden = False
+        """Whether the user sees it nowhere, here or through a provider."""
         self.is_open = True
         self.is_busy = False
 

@@ -5,20 +5,25 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 from glaunch.config.job import Job
+from glaunch.encoding import as_bytes
 from glaunch.output.console import Console, Speaker
 from glaunch.output.files import FilteredLines, LogFile, RotatingLog, Trouble
 from glaunch.output.prefix import coloured, rank_prefix, tee_prefix
 from glaunch.output.relay import Copy, Stream
 from glaunch.plan.model import Plan, Worker, attempt_folder, worker_folder
+from glaunch.plan.site import Site
 from glaunch.runs.log_parts import STREAMS
 
 
 class Routing:
     """Streams are numbered as their descriptors are, which is also how `--tee` and `--redirects` count."""
 
-    def __init__(self, job: Job, plan: Plan, record_folder: str | None, secrets: Collection[str]) -> None:
-        self._job, self._plan, self._secrets = job, plan, secrets
-        self.record_folder: str | None = None if job.log_dir == os.devnull else record_folder
+    def __init__(
+        self, job: Job, plan: Plan, site: Site, record_folder: str | None, secrets: Collection[str]
+    ) -> None:
+        self._job, self._plan, self._site, self._secrets = job, plan, site, secrets
+        keeps_logs = job.log_dir != os.devnull or site.is_quiet
+        self.record_folder: str | None = record_folder if keeps_logs else None
         roots = (self.record_folder, plan.log_folder)
         self._troubles: dict[str, Trouble] = {root: Trouble(root) for root in roots if root}
         is_usable = plan.log_folder and self._make_folder(plan.log_folder, plan.log_folder)
@@ -36,8 +41,8 @@ class Routing:
         """The folder that has torchrun's layout."""
         return self.log_folder or self.record_folder
 
-    def begin_attempt(self, number: int) -> None:
-        self._terminals = []
+    def begin_attempt(self, number: int, plan: Plan) -> None:
+        self._plan, self._terminals = plan, []
         for root in filter(None, (self.record_folder, self.log_folder)):
             for worker in self._plan.workers:
                 self._make_folder(worker_folder(root, number, worker), root)
@@ -51,7 +56,7 @@ class Routing:
         self, worker: Worker, number: int, fd: int, is_prompting: Callable[[], bool] | None
     ) -> tuple[Stream, int]:
         """The stream for the relay, and the descriptor for the worker."""
-        shown, teed = self._is_shown(worker, fd), _is_chosen(self._job.tee, worker, fd)
+        shown, teed = self._is_shown(worker, fd), is_chosen(self._job.tee, worker.local_rank, fd)
         speaker = Speaker(fd, self._prefix(worker, fd) if shown else b"", is_prompting)
         ends = None
         # A teed stream stays a pipe, so that its file holds no colours, as under torchrun.
@@ -61,7 +66,9 @@ class Routing:
             with suppress(OSError):  # The system may have run out of them.
                 ends = open_pseudo_terminal(fd, speaker.prefix)
         ours, theirs = ends or os.pipe()
-        stream = Stream(ours, self._copies(worker, number, fd), self.consoles[fd] if shown else None, speaker)
+        console = self.consoles[fd] if shown and not self._site.is_quiet else None
+        stream = Stream(ours, self._copies(worker, number, fd), console, speaker)
+        stream.is_hidden = not shown
         if ends:
             self._terminals.append((stream, fd))
         return stream, theirs
@@ -77,12 +84,12 @@ class Routing:
     def _copies(self, worker: Worker, number: int, fd: int) -> list[Copy]:
         copies: list[Copy] = []
         name = STREAMS[fd - 1]
-        teed = _is_chosen(self._job.tee, worker, fd)
+        teed = is_chosen(self._job.tee, worker.local_rank, fd)
         if root := self.record_folder:
             share = self._job.log_size // (len(STREAMS) * len(self._plan.workers))
             folder = worker_folder(root, number, worker)
             copies.append(RotatingLog(folder, name, share, self._secrets, self._troubles[root]))
-        if (root := self.error_folder) and (teed or _is_chosen(self._job.redirects, worker, fd)):
+        if (root := self.error_folder) and (teed or is_chosen(self._job.redirects, worker.local_rank, fd)):
             file = LogFile(f"{worker_folder(root, number, worker)}/{name}.log", self._troubles[root])
             file.touch()
             if self.log_folder:
@@ -104,15 +111,13 @@ class Routing:
         return console
 
     def _is_shown(self, worker: Worker, fd: int) -> bool:
-        job = self._job
-        if job.local_ranks_filter and worker.local_rank not in job.local_ranks_filter:
-            return False
-        # With no file to go to, a redirected stream is shown rather than lost.
-        redirected = _is_chosen(job.redirects, worker, fd) and self.error_folder is not None
-        return not redirected or _is_chosen(job.tee, worker, fd)
+        return is_shown(self._job, worker.local_rank, fd, has_files=self.error_folder is not None)
 
     def _prefix(self, worker: Worker, fd: int) -> bytes:
-        if _is_chosen(self._job.tee, worker, fd):
+        if (template := self._site.prefix) is not None:
+            own = self._tee_prefix(worker) if is_chosen(self._job.tee, worker.local_rank, fd) else b""
+            return as_bytes(template.format(rank=worker.rank, stream=STREAMS[fd - 1])) + own
+        if is_chosen(self._job.tee, worker.local_rank, fd):
             return coloured(self._tee_prefix(worker), worker.rank, fd)
         if self._is_terminal[fd] and self._plan.world_size > 1:
             return rank_prefix(worker.rank, self._plan.world_size, fd)
@@ -133,5 +138,13 @@ class Routing:
         return True
 
 
-def _is_chosen(choice: int | Mapping[int, int], worker: Worker, fd: int) -> bool:
-    return bool((choice if isinstance(choice, int) else choice.get(worker.local_rank, 0)) & fd)
+def is_shown(job: Job, local_rank: int, fd: int, *, has_files: bool) -> bool:
+    if job.local_ranks_filter and local_rank not in job.local_ranks_filter:
+        return False
+    # With no file to go to, a redirected stream is shown rather than lost.
+    redirected = is_chosen(job.redirects, local_rank, fd) and has_files
+    return not redirected or is_chosen(job.tee, local_rank, fd)
+
+
+def is_chosen(choice: int | Mapping[int, int], local_rank: int, fd: int) -> bool:
+    return bool((choice if isinstance(choice, int) else choice.get(local_rank, 0)) & fd)

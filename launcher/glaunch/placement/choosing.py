@@ -16,13 +16,21 @@ from glaunch.registry.source import Source
 _DEFAULT_AFFINITY, _DEFAULT_TOPOLOGY = "numa", "parallel"
 
 
-def bindings(job: Job, node: Node, registry: Registry) -> list[Binding]:
+def chosen_plugins(job: Job) -> set[tuple[str, str]]:
+    """The kind and name of those that planning may need."""
+    return {("affinity", job.affinity or _DEFAULT_AFFINITY), ("topology", job.topology or _DEFAULT_TOPOLOGY)}
+
+
+def bindings(job: Job, node: Node, registry: Registry, *, is_bound: bool) -> list[Binding]:
     name = job.affinity or _DEFAULT_AFFINITY
     if job.numa_binding and name != _DEFAULT_AFFINITY:
         raise UsageError(f"--numa-binding and --affinity {name} both choose the CPUs. Drop one of the two.")
     is_turned_off = job.affinity is None and any(source.name == name for source in registry.disabled)
     if name == "none" or is_turned_off or not (job.machine or hasattr(os, "sched_setaffinity")):
         return [Binding()] * node.local_size
+    if is_bound:
+        node.notes.append("The scheduler has bound this task, so it keeps its CPUs.")
+        return [Binding(cpus=node.host.usable_cpus, threads=len(node.host.usable_cpus))] * node.local_size
     policy, owner = registry.named("affinity", name, Affinity, job=job)
     with blamed_on(owner, "bind"):
         found = policy.bind(node)

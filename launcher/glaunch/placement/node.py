@@ -30,6 +30,7 @@ class Node:
         *,
         node_rank: int = 0,
         world_size: int | None = None,
+        first_rank: int | None = None,
         environ: Mapping[str, str] | None = None,
         host: Host | None = None,
     ) -> None:
@@ -38,11 +39,12 @@ class Node:
         self.environ = environ or {}
         self.notes = []
         self._host = host
+        self._first_rank = node_rank * local_size if first_rank is None else first_rank
 
     @property
     def ranks(self) -> range:
         """The global ranks of the workers here."""
-        return range(self.node_rank * self.local_size, (self.node_rank + 1) * self.local_size)
+        return range(self._first_rank, self._first_rank + self.local_size)
 
     @property
     def host(self) -> Host:

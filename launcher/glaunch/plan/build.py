@@ -14,10 +14,11 @@ from glaunch.placement.node import Node, host_if_read
 from glaunch.placement.threads import invalid_variables
 from glaunch.plan import environment, preflight
 from glaunch.plan.command import with_local_rank, worker_argv
-from glaunch.plan.meeting import meeting_of
+from glaunch.plan.meeting import Meeting, meeting_of
 from glaunch.plan.model import Plan, Worker, planned_ports
 from glaunch.plan.ports import check_free
-from glaunch.plan.worker_count import worker_count
+from glaunch.plan.site import Site
+from glaunch.plan.worker_count import sees_one_device, worker_count
 from glaunch.registry.registry import Registry, blamed_on, wrong_result
 from glaunch.runs.profiles import profiling_variables
 
@@ -27,60 +28,99 @@ _UNSUPPORTED_VARIABLES = {
 }
 
 
-def plan_node(job: Job, run_id: str, registry: Registry) -> Plan:
-    """With `--machine`, nothing is checked against this machine's files and ports."""
-    inherited = {**os.environ, **job.env}
-    meeting = meeting_of(job, run_id)
-    probe = _probe(job, inherited)
-    size = worker_count(job, probe)
-    _check_settings(job, size)
-    commands = [worker_argv(job, local_rank) for local_rank in range(size)]
-    for script in dict.fromkeys(
-        with_local_rank(job.script, rank) for rank in range(0 if job.machine else size)
-    ):
-        preflight.check_script(job, script, inherited)
+class Planner:
+    """Checks the job once, and plans this node's workers for each meeting.
 
-    node = Node(
-        size,
-        node_rank=meeting.node_rank,
-        world_size=meeting.nodes * size,
-        environ=inherited,
-        host=host_if_read(probe),
-    )
-    places = choosing.places(job, node, registry)
-    bindings = choosing.bindings(job, node, registry)
-    devices = node.devices if host_if_read(node) else (None,) * size
-    profiling = profiling_variables(job, run_id, inherited) if job.profile else {}
-    workers = []
-    for local_rank, rank in enumerate(node.ranks):
-        worker = Worker(
-            rank=rank,
-            local_rank=local_rank,
-            node_rank=meeting.node_rank,
-            argv=commands[local_rank],
-            env={},
-            device=devices[local_rank],
-            binding=bindings[local_rank],
-            place=places[local_rank],
+    With `--machine`, nothing is checked against this machine's files and ports.
+    """
+
+    def __init__(self, job: Job, site: Site, registry: Registry) -> None:
+        self.job, self.site, self._registry = job, site, registry
+        self._inherited = inherited = {**os.environ, **job.env}
+        self.meeting = self._planned_for = meeting_of(job, site.run_id, site.cluster)
+        self._probe = _probe(job, inherited)
+        self._size = worker_count(job, self._probe)
+        _check_settings(job, self._size)
+        for script in dict.fromkeys(
+            with_local_rank(job.script, rank) for rank in range(0 if job.machine else self._size)
+        ):
+            preflight.check_script(job, script, inherited)
+
+    def first_plan(self) -> Plan:
+        plan = self._plan(self.meeting)
+        for name in invalid_variables(self._inherited):
+            count = plan.workers[0].env[name]
+            messages.warn(f"{name}={self._inherited[name][:20]!r} is not a thread count; using {count}.")
+        return plan
+
+    def corrected(self, plan: Plan, meeting: Meeting) -> Plan:
+        """`plan` for the nodes that really met. It is made anew only if the ranks have moved."""
+        if self._numbering(meeting) != self._numbering(self._planned_for):
+            plan = self._plan(meeting)
+        self._planned_for = meeting
+        workers = tuple(
+            replace(w, env={**w.env, **environment.meeting_variables(meeting, {**self._inherited, **w.env})})
+            for w in plan.workers
         )
-        weak, strong = environment.variables(job, meeting, node, worker)
-        strong |= profiling
-        worker = replace(worker, env={**strong, **weak, **job.env, **strong})
-        if added := _plugin_variables(job, worker, registry):
-            worker = replace(worker, env={**worker.env, **added, **job.env, **strong})
-        workers.append(worker)
-    plan = Plan(
-        world_size=node.world_size,
-        workers=tuple(workers),
-        master_port=meeting.port,
-        log_folder=_log_folder(job, meeting.name, run_id),
-        host=host_if_read(node),
-        notes=tuple(node.notes),
-    )
-    _check_ports(job, plan)
-    for name in invalid_variables(inherited):
-        messages.warn(f"{name}={inherited[name][:20]!r} is not a thread count; using {workers[0].env[name]}.")
-    return plan
+        return replace(plan, workers=workers, master_port=meeting.port)
+
+    def _ranks(self, meeting: Meeting) -> tuple[int, int]:
+        return meeting.ranks or (meeting.node_rank * self._size, meeting.nodes * self._size)
+
+    def _numbering(self, meeting: Meeting) -> object:
+        return meeting.node_rank, meeting.nodes, self._ranks(meeting), meeting.role_ranks
+
+    def _plan(self, meeting: Meeting) -> Plan:
+        job, size = self.job, self._size
+        first_rank, world_size = self._ranks(meeting)
+        node = Node(
+            size,
+            node_rank=meeting.node_rank,
+            world_size=world_size,
+            first_rank=first_rank,
+            environ=self._inherited,
+            host=host_if_read(self._probe),
+        )
+        task = self.site.cluster and self.site.cluster.task
+        places = choosing.places(job, node, self._registry)
+        bindings = choosing.bindings(job, node, self._registry, is_bound=bool(task and task.is_bound))
+        devices = node.devices if host_if_read(node) else (None,) * size
+        fixed = profiling_variables(job, self.site.run_folder, self._inherited) if job.profile else {}
+        if task and size > 1 and sees_one_device(self._inherited):
+            fixed["LOCAL_RANK"] = "0"  # Scripts use it as the device's number.
+        workers = [
+            Worker(
+                rank=node.ranks[local_rank],
+                local_rank=local_rank,
+                node_rank=meeting.node_rank,
+                argv=worker_argv(job, local_rank),
+                env={},
+                device=devices[local_rank],
+                binding=bindings[local_rank],
+                place=places[local_rank],
+            )
+            for local_rank in ([task.local_rank] if task else range(size))
+        ]
+        plan = Plan(
+            world_size=node.world_size,
+            workers=tuple(self._with_variables(worker, meeting, node, fixed) for worker in workers),
+            master_port=meeting.port if meeting.backend in (None, "static") else None,
+            log_folder=_log_folder(job, meeting.name, self.site),
+            host=host_if_read(node),
+            notes=tuple(node.notes),
+        )
+        _check_ports(job, plan)
+        return plan
+
+    def _with_variables(
+        self, worker: Worker, meeting: Meeting, node: Node, fixed: Mapping[str, str]
+    ) -> Worker:
+        weak, strong = environment.variables(self.job, meeting, node, worker)
+        strong |= fixed
+        worker = replace(worker, env={**strong, **weak, **self.job.env, **strong})
+        if added := _plugin_variables(self.job, worker, self._registry):
+            worker = replace(worker, env={**worker.env, **added, **self.job.env, **strong})
+        return worker
 
 
 def _probe(job: Job, inherited: Mapping[str, str]) -> Node:
@@ -139,10 +179,11 @@ def _plugin_variables(job: Job, worker: Worker, registry: Registry) -> dict[str,
     return variables
 
 
-def _log_folder(job: Job, meeting_name: str, run_id: str) -> str | None:
+def _log_folder(job: Job, meeting_name: str, site: Site) -> str | None:
     if job.log_dir is None or job.log_dir == os.devnull:
         return None
     if os.path.exists(job.log_dir) and not os.path.isdir(job.log_dir):
         raise UsageError(f"--log-dir {job.log_dir} is a file. Name a folder.")
-    # The run id is this node's own, so nodes that share the folder never share a file.
-    return os.path.join(os.path.abspath(job.log_dir), f"{meeting_name.replace(os.sep, '_')}_{run_id}")
+    # Each node has its own name, so nodes that share the folder never share a file.
+    own = site.run_id if site.part is None else f"{site.run_id}-{site.part}"
+    return os.path.join(os.path.abspath(job.log_dir), f"{meeting_name.replace(os.sep, '_')}_{own}")

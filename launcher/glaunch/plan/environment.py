@@ -35,7 +35,7 @@ def variables(
     if worker.local_rank != job.stdin_rank and os.isatty(0):
         wanted["PYTHONBREAKPOINT"] = "0"
     weak = {name: value for name, value in wanted.items() if name not in inherited}
-    strong = _identity(job, meeting, worker.local_rank, node.local_size, inherited)
+    strong = _identity(job, meeting, node, worker)
 
     invalid = invalid_variables(inherited)
     fallback = len(node.host.usable_cpus) if invalid and node.local_size == 1 else 1
@@ -50,26 +50,38 @@ def variables(
     return weak, strong
 
 
-def _identity(
-    job: Job, meeting: Meeting, local_rank: int, local_size: int, inherited: Mapping[str, str]
-) -> dict[str, str]:
-    rank, world_size = str(meeting.node_rank * local_size + local_rank), str(meeting.nodes * local_size)
+def meeting_variables(meeting: Meeting, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Those that only the rendezvous can settle."""
+    found = {
+        "MASTER_ADDR": meeting.address,
+        # Unless torchrun is in the job, rank 0 hosts the store, so that every attempt starts with an empty one.
+        "TORCHELASTIC_USE_AGENT_STORE": str(meeting.has_agent_store),
+    }
+    if meeting.interface:
+        from glaunch.rendezvous.addresses import interface_variables
+
+        chosen = interface_variables(meeting.interface)
+        found |= {name: value for name, value in chosen.items() if not inherited.get(name)}
+    return found
+
+
+def _identity(job: Job, meeting: Meeting, node: Node, worker: Worker) -> dict[str, str]:
+    local_rank, local_size, inherited = worker.local_rank, node.local_size, node.environ
+    first_in_role, role_size = meeting.role_ranks or (node.ranks[0], node.world_size)
     variables = {
-        "RANK": rank,
+        "RANK": str(worker.rank),
         "LOCAL_RANK": str(local_rank),
-        "WORLD_SIZE": world_size,
+        "WORLD_SIZE": str(node.world_size),
         "LOCAL_WORLD_SIZE": str(local_size),
         "GROUP_RANK": str(meeting.node_rank),
         "GROUP_WORLD_SIZE": str(meeting.nodes),
         "ROLE_NAME": job.role,
-        "ROLE_RANK": rank,
-        "ROLE_WORLD_SIZE": world_size,
-        "MASTER_ADDR": meeting.address,
+        "ROLE_RANK": str(first_in_role + local_rank),
+        "ROLE_WORLD_SIZE": str(role_size),
         "TORCHELASTIC_RUN_ID": meeting.name,
         "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(job.signals_to_handle),
-        # Rank 0 hosts the store, so glaunch needs no torch and every attempt starts with an empty store.
-        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        **meeting_variables(meeting, inherited),
     }
     if job.virtual_local_rank:
         variables["LOCAL_RANK"] = "0"

@@ -1,18 +1,25 @@
 """This node's place in the job, and where the workers meet, by torchrun's rules."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from glaunch import messages
+from glaunch.config import values
 from glaunch.config.job import Job
+from glaunch.config.layer import Given
 from glaunch.config.option import flag_name
 from glaunch.errors import UsageError, suggestion
 from glaunch.registry.entry_points import entry_points
 
+if TYPE_CHECKING:
+    from glaunch.cluster import Cluster
+
 _DEFAULT_PORT = 29500
-_BACKENDS = ("static", "c10d", "etcd", "etcd-v2")
+_BACKEND_PORTS = {"c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 
 
 class Meeting(NamedTuple):
+    """As planned, it assumes that all nodes come and are of one size. The rendezvous then corrects it."""
+
     node_rank: int
     nodes: int
     address: str
@@ -20,17 +27,31 @@ class Meeting(NamedTuple):
     """`None` means any free port."""
     name: str
     """The workers' `TORCHELASTIC_RUN_ID`."""
+    backend: str | None = None
+    """`None` where there is no one to meet."""
+    ranks: tuple[int, int] | None = None
+    """This node's first rank, and the world size."""
+    role_ranks: tuple[int, int] | None = None
+    """The same within its role, if the job has several."""
+    interface: str | None = None
+    """The one that reaches the other nodes."""
+    has_agent_store: bool = False
 
 
-def meeting_of(job: Job, run_id: str) -> Meeting:
+def meeting_of(job: Job, run_id: str, cluster: "Cluster | None") -> Meeting:
     fewest, most = job.nnodes
     if job.standalone:
         if fewest > 1:
             raise UsageError(f"--standalone means one node, but --nnodes is {fewest}. Drop one of the two.")
         unused = ("node_rank", "master_addr", "master_port", "rdzv_endpoint", "rdzv_id")
         return _alone(job, run_id, unused, "under --standalone")
+    if cluster and (task := cluster.task):
+        ranks = (task.rank - task.local_rank, task.world_size)
+        return _static(job, most)._replace(backend="static" if task.world_size > 1 else None, ranks=ranks)
     if job.rdzv_backend != "static":
-        _check_backend(job.rdzv_backend, most)
+        _check_backend(job.rdzv_backend)
+        if most > 1:
+            return _elastic(job, most)
         unused_here = ("node_rank", "master_addr", "master_port", "rdzv_endpoint")
         return _alone(job, job.rdzv_id or "none", unused_here, f"with one node under {job.rdzv_backend}")
     if job.node_rank >= most:
@@ -43,10 +64,24 @@ def meeting_of(job: Job, run_id: str) -> Meeting:
     return _static(job, most)
 
 
-def split_endpoint(endpoint: str) -> tuple[str, int]:
+def join_timeout(job: Job) -> float:
+    """torchrun's two spellings in `--rdzv-conf` come before the flag."""
+    text = job.rdzv_conf.get("join_timeout") or job.rdzv_conf.get("timeout") or job.join_timeout
+    return Given(text, "the timeout in --rdzv-conf", "").read(values.positive_duration)
+
+
+def endpoint_text(address: str, port: int | None) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def split_endpoint(endpoint: str, default_port: int | None = None) -> tuple[str, int]:
     host, _, port = endpoint.rpartition(":")
+    if default_port and (not host or endpoint.endswith("]") or (":" in host and not host.endswith("]"))):
+        host, port = endpoint, str(default_port)
     if not (host and port.isdecimal() and len(port) <= 5 and int(port) <= 65535):
-        raise UsageError(f"--rdzv-endpoint cannot be {endpoint!r}: expected HOST:PORT, such as node0:29500.")
+        raise UsageError(
+            f"--rdzv-endpoint cannot be {endpoint!r}: expected HOST:PORT, such as node0:29500 or [fd00::1]:29500."
+        )
     return _bare_host(host, "--rdzv-endpoint"), int(port)
 
 
@@ -58,18 +93,40 @@ def _alone(job: Job, name: str, unused: tuple[str, ...], when: str) -> Meeting:
 
 
 def _static(job: Job, nodes: int) -> Meeting:
-    if job.rdzv_endpoint:
-        address, port = split_endpoint(job.rdzv_endpoint)
-    else:
-        address = _bare_host(job.master_addr or "127.0.0.1", "--master-addr")
-        port = _DEFAULT_PORT if job.master_port is None else job.master_port
-    if port == 0 and nodes > 1:
-        raise UsageError("port 0 means any free port, which the other nodes cannot know. Give a fixed one.")
+    address, port = _endpoint(job, nodes, _DEFAULT_PORT, needs_port=True)
     if job.nnodes[0] != nodes:
-        messages.note(f"static rendezvous is not elastic: the job needs all {nodes} nodes.")
+        messages.note(
+            f"static rendezvous is not elastic: the job needs all {nodes} nodes. Add --rdzv-backend c10d."
+        )
     if job.local_addr:
         messages.note("--local-addr has no effect under static rendezvous: the workers use --master-addr.")
-    return Meeting(job.node_rank, nodes, address, port or None, job.rdzv_id or "none")
+    if unused := sorted(job.rdzv_conf.keys() - {"timeout", "join_timeout"}):
+        messages.note(f"--rdzv-conf {unused[0]} has no effect under static rendezvous.")
+    backend = "static" if nodes > 1 else None
+    return Meeting(job.node_rank, nodes, address, port or None, job.rdzv_id or "none", backend)
+
+
+def _elastic(job: Job, nodes: int) -> Meeting:
+    default_port = _BACKEND_PORTS.get(job.rdzv_backend, _BACKEND_PORTS["c10d"])
+    is_known = job.rdzv_backend in _BACKEND_PORTS and job.rdzv_conf.get("store_type") != "file"
+    # Another backend's endpoint may be anything, and is passed on as it is.
+    address, port = _endpoint(job, nodes, default_port, needs_port=False) if is_known else ("localhost", None)
+    return Meeting(0, nodes, address, port, job.rdzv_id or "none", job.rdzv_backend)
+
+
+def _endpoint(job: Job, nodes: int, default_port: int, *, needs_port: bool) -> tuple[str, int]:
+    if job.rdzv_endpoint:
+        address, port = split_endpoint(job.rdzv_endpoint, None if needs_port else default_port)
+    else:
+        address = _bare_host(job.master_addr or "127.0.0.1", "--master-addr")
+        port = default_port if job.master_port is None else job.master_port
+        if nodes > 1 and not job.master_addr:
+            messages.note(
+                "no --master-addr or --rdzv-endpoint: the nodes meet at 127.0.0.1, so all must be on this machine."
+            )
+    if port == 0 and nodes > 1:
+        raise UsageError("port 0 means any free port, which the other nodes cannot know. Give a fixed one.")
+    return address, port
 
 
 def _bare_host(host: str, flag: str) -> str:
@@ -81,13 +138,8 @@ def _bare_host(host: str, flag: str) -> str:
     return bare
 
 
-def _check_backend(backend: str, nodes: int) -> None:
-    if backend not in _BACKENDS:
-        known = [*_BACKENDS, *(entry.name for entry in entry_points("torchrun.handlers"))]
+def _check_backend(backend: str) -> None:
+    if backend not in _BACKEND_PORTS:
+        known = ["static", *_BACKEND_PORTS, *(entry.name for entry in entry_points("torchrun.handlers"))]
         if backend not in known:
             raise UsageError(f"unknown --rdzv-backend {backend!r}. {suggestion(backend, known)}")
-    if nodes > 1:
-        raise UsageError(
-            f"--rdzv-backend {backend} works on one node only. For several, use static rendezvous: "
-            "--nnodes N --node-rank I --master-addr HOST --master-port PORT."
-        )

@@ -51,13 +51,16 @@ def planned_ports(plan: Plan) -> dict[int, str]:
     }
 
 
-def for_attempt(plan: Plan, number: int, port: int, folder: str | None) -> Plan:
-    """The plan with the variables that change at each restart. `folder` holds the error files."""
+def for_attempt(plan: Plan, number: int, restarts: int, port: int, folder: str | None) -> Plan:
+    """The plan with the variables that change at each restart. `folder` holds the error files.
+
+    `restarts` falls behind `number` when nodes join or leave, which costs none.
+    """
 
     def variables(worker: Worker) -> dict[str, str]:
         return {
             "MASTER_PORT": str(port),
-            "TORCHELASTIC_RESTART_COUNT": str(number),
+            "TORCHELASTIC_RESTART_COUNT": str(restarts),
             "TORCHELASTIC_ERROR_FILE": f"{worker_folder(folder, number, worker)}/error.json"
             if folder
             else "",

@@ -100,6 +100,16 @@ def bound_socket(port: int) -> socket.socket:
         return _bind(socket.AF_INET, port)
 
 
+def listening_socket(port: int) -> socket.socket:
+    try:
+        listener = bound_socket(port)
+        listener.listen(1 << 16)
+    except OSError as error:
+        raise _refusal(port, error) from None
+    listener.setblocking(False)
+    return listener
+
+
 def holder_of(port: int) -> str | None:
     """The process that uses `port`, if it can be seen."""
     with suppress(Exception):

@@ -1,8 +1,9 @@
 """How many workers `--nproc-per-node` means on this machine."""
 
 import os
+from collections.abc import Mapping
 
-from glaunch.config.job import Job
+from glaunch.config.job import PER_ACCELERATOR, Job
 from glaunch.errors import UsageError, suggestion
 from glaunch.placement.node import Node
 from glaunch.plan.asking import ask
@@ -18,10 +19,24 @@ print("unknown" if not hasattr(backend, "device_count") else backend.device_coun
 """
 
 
+def _named_devices(environ: Mapping[str, str]) -> list[str]:
+    """Those that a scheduler granted, which a container may have without showing them in `/sys`."""
+    names = environ.get("CUDA_VISIBLE_DEVICES") or environ.get("ROCR_VISIBLE_DEVICES") or ""
+    return [
+        name for name in names.split(",") if name.strip().isdecimal() or name.startswith(("GPU-", "MIG-"))
+    ]
+
+
+def sees_one_device(environ: Mapping[str, str]) -> bool:
+    return len(_named_devices(environ)) == 1
+
+
 def worker_count(job: Job, node: Node) -> int:
     kind = job.nproc_per_node
     if isinstance(kind, int):
         return kind
+    if kind == PER_ACCELERATOR:
+        return len(node.visible_devices) or len(_named_devices(node.environ)) or 1
     if kind == "cpu":
         return len(node.host.usable_cpus)
     visible = node.visible_devices

@@ -47,16 +47,24 @@ def blamed_on(owner: Source, action: str) -> Iterator[None]:
 
 
 class Registry:
-    """`requests` are the values of `-p`, and `tables` the settings given for each plugin."""
+    """`requests` are the values of `-p`, and `tables` the settings given for each plugin.
 
-    def __init__(self, requests: Sequence[str] = (), tables: Mapping[str, Mapping[str, Given]] = {}) -> None:
+    `sources` stand in for the installed plugins on a node that a provider started.
+    """
+
+    def __init__(
+        self,
+        requests: Sequence[str] = (),
+        tables: Mapping[str, Mapping[str, Given]] = {},
+        sources: Sequence[Source] | None = None,
+    ) -> None:
         self._manager = _Manager("glaunch")
         self._manager.add_hookspecs(hookspecs)
         self._tables = tables
         self._loaded: dict[Source, object] = {}
         self._settings: dict[str, Any] = {}
         self.failures: dict[Source, str] = {}
-        self.sources = installed_sources()
+        self.sources = installed_sources() if sources is None else list(sources)
         self._required = self._add_requested([name for name in requests if not name.startswith("no:")])
         self.disabled = self._matching(name[3:] for name in requests if name.startswith("no:"))
         self.enabled = [source for source in self.sources if source not in self.disabled]
@@ -136,11 +144,14 @@ class Registry:
         raise self._not_offered(kind, name, [offer.name for offer, _ in offers])
 
     def all_named(self, kind: str, expected: type[Any]) -> list[tuple[Any, Source]]:
-        """Everything of one kind. A plugin that cannot be imported costs a warning."""
+        self.load_kind(kind)
+        return self._offers(kind, expected)
+
+    def load_kind(self, kind: str) -> None:
+        """A plugin that cannot be imported costs a warning."""
         for source in self.enabled:
             if source.kind == kind:
                 self._load_or_warn(source)
-        return self._offers(kind, expected)
 
     def _offers(self, kind: str, expected: type[Any], **arguments: object) -> list[tuple[Any, Source]]:
         offers = [

@@ -4,6 +4,8 @@ Parts are never renamed, so a reader that follows the log cannot lose its place.
 """
 
 STREAMS = ("stdout", "stderr")
+MESSAGES = "messages.log"
+"""glaunch's own standard error, where no one is watching it."""
 
 
 def part_name(stream: str, number: int) -> str:

@@ -1,16 +1,16 @@
 """Reading the logs in a record, also while they grow and rotate."""
 
 import os
-import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from glaunch import messages
 from glaunch.errors import UsageError
-from glaunch.runs.log_parts import STREAMS, part_name, part_numbers
-from glaunch.runs.run import Run, stored, stored_plan
-from glaunch.runs.storage import DAMAGED
+from glaunch.runs import parts, storage
+from glaunch.runs.echo import Echo
+from glaunch.runs.log_parts import MESSAGES, STREAMS, part_name, part_numbers
 
 _CHUNK = 1 << 20
 _QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.25
@@ -25,20 +25,23 @@ class LogChunk:
     """`stdout` or `stderr`."""
     data: bytes
     attempt: int = 0
+    local_rank: int | None = None
+    world_size: int | None = None
 
 
 class _Cursor:
-    def __init__(self, folder: str, attempt: int, rank: int, stream: str) -> None:
-        self._folder, self._attempt, self._rank, self._stream = folder, attempt, rank, stream
+    def __init__(self, attempt_folder: str, blank: LogChunk) -> None:
+        self._folder, self._blank = f"{attempt_folder}/{blank.local_rank}", blank
+        self._rank, self._stream = blank.rank, blank.stream
         self._part = self._offset = 0
 
     def new_chunks(self) -> Iterator[LogChunk]:
         try:
             # Listed before reading: a part that has a successor is complete.
-            parts = [n for n in part_numbers(self._stream, os.listdir(self._folder)) if n >= self._part]
+            numbers = [n for n in part_numbers(self._stream, os.listdir(self._folder)) if n >= self._part]
         except OSError:
             return
-        for part in parts:
+        for part in numbers:
             if part > self._part + 1:
                 messages.note(
                     f"some of the {self._stream} of rank {self._rank} was dropped here (--log-size)."
@@ -52,50 +55,116 @@ class _Cursor:
                 file.seek(self._offset)
                 while data := file.read(_CHUNK):
                     self._offset += len(data)
-                    yield LogChunk(rank=self._rank, stream=self._stream, data=data, attempt=self._attempt)
+                    yield replace(self._blank, data=data)
                     if len(data) < _CHUNK:
                         break
 
 
-def read_logs(run: Run, ranks: Collection[int] | None, follow: bool) -> Iterator[LogChunk]:
-    """Attempt by attempt and rank by rank. When following, new output comes as it is written."""
-    cursors: list[_Cursor] = []
-    attempts_seen = 0
-    pause = _QUICKEST_LOOK
+class _Tail:
+    """One node's record."""
+
+    def __init__(self, folder: str, ranks: Collection[int] | None) -> None:
+        self._folder, self._ranks = folder, ranks
+        self._attempts: list[dict[str, Any]] = []
+        self._version: object = None
+        self._cursors: list[_Cursor] = []
+        self._message_offset = 0
+        self.attempts_seen = 0
+        self.host = ""
+
+    def refresh(self) -> None:
+        with suppress(*storage.DAMAGED):
+            status = os.stat(path := f"{self._folder}/run.json")
+            if self._version != (version := (status.st_ino, status.st_mtime_ns, status.st_size)):
+                document = storage.read_document(path)
+                self._attempts, self.host = document["attempts"], document["launcher"]["host"]
+                self._version = version
+
+    @property
+    def is_behind(self) -> bool:
+        return self.attempts_seen < len(self._attempts)
+
+    @property
+    def known_ranks(self) -> set[int]:
+        return {worker["rank"] for attempt in self._attempts for worker in attempt["workers"]}
+
+    def next_attempt(self) -> None:
+        number, self.attempts_seen = self.attempts_seen, self.attempts_seen + 1
+        if not os.path.isdir(folder := f"{self._folder}/attempt_{number}"):
+            messages.note(f"the logs of attempt {number} were not kept (--log-size, --log-dir).")
+        attempt = self._attempts[number]
+        self._cursors = [
+            _Cursor(
+                folder,
+                LogChunk(
+                    rank=worker["rank"],
+                    stream=stream,
+                    data=b"",
+                    attempt=number,
+                    local_rank=worker.get("local_rank", index),
+                    world_size=attempt.get("world_size"),
+                ),
+            )
+            for index, worker in enumerate(attempt["workers"])
+            if not self._ranks or worker["rank"] in self._ranks
+            for stream in STREAMS
+        ]
+
+    def new_chunks(self) -> Iterator[LogChunk]:
+        for cursor in self._cursors:
+            yield from cursor.new_chunks()
+
+    def new_messages(self) -> str:
+        with suppress(OSError), open(f"{self._folder}/{MESSAGES}", "rb") as file:
+            file.seek(self._message_offset)
+            data = file.read(_CHUNK)
+            data = data[: data.rfind(b"\n") + 1] or (data if len(data) == _CHUNK else b"")
+            self._message_offset += len(data)
+            return data.decode(errors="replace")
+        return ""
+
+
+def read_logs(
+    folder: str, ranks: Collection[int] | None, goes_on: Callable[[float], bool] | None
+) -> Iterator[LogChunk]:
+    """Attempt by attempt and rank by rank. When following, new output comes as it is written.
+
+    What glaunch said where no one was watching is said again on standard error.
+    """
+    tails: dict[str, _Tail] = {}
+    echo = Echo()
+    pause, is_last, is_checked = 0.0, goes_on is None, not ranks
     while True:
-        running = run.status == "running"
-        while attempts_seen < len(stored(run)["attempts"]):
-            for cursor in cursors:
-                yield from cursor.new_chunks()
-            cursors = _cursors(run, attempts_seen, ranks)
-            attempts_seen += 1
-        pause = min(pause * 2, _SLOWEST_LOOK)
-        for cursor in cursors:
-            for chunk in cursor.new_chunks():
-                pause = _QUICKEST_LOOK
-                yield chunk
-        if not (follow and running):
+        for path in (folder, *parts.folders(folder)):
+            tails.setdefault(path, _Tail(path, ranks)).refresh()
+        # Read first and said last, so that a message never comes before the output that it is about.
+        said = [(tail, tail.new_messages()) for tail in tails.values()]
+        for tail in tails.values():
+            tail.refresh()
+        if not is_checked and (known := set().union(*(tail.known_ranks for tail in tails.values()))):
+            is_checked = True
+            if (is_last or len(tails) == 1) and (absent := sorted(set(ranks or ()) - known)):
+                raise UsageError(
+                    f"run {os.path.basename(folder)} has no rank {absent[0]}: "
+                    f"its ranks are {min(known)} to {max(known)}."
+                )
+        pause = min(max(pause * 2, _QUICKEST_LOOK), _SLOWEST_LOOK)
+        for chunk in _new_chunks(list(tails.values())):
+            pause = _QUICKEST_LOOK
+            yield chunk
+        for index, (tail, text) in enumerate(said):
+            echo.repeat(text, tail.host, is_labelled=index > 1, source=index)
+        if is_last or goes_on is None:
             return
         # No kind of notification reaches across a shared file system.
-        time.sleep(pause)
-        try:
-            run = Run(run.id)
-        except DAMAGED:
+        is_last = not goes_on(pause)
+
+
+def _new_chunks(tails: list[_Tail]) -> Iterator[LogChunk]:
+    while True:
+        for tail in tails:
+            yield from tail.new_chunks()
+        if not (behind := [tail for tail in tails if tail.is_behind]):
             return
-
-
-def _cursors(run: Run, attempt: int, ranks: Collection[int] | None) -> list[_Cursor]:
-    workers = (stored_plan(run) or {}).get("workers", [])
-    local_ranks = {worker["rank"]: worker["local_rank"] for worker in workers}
-    if local_ranks and (absent := sorted(set(ranks or ()) - set(local_ranks))):
-        raise UsageError(
-            f"run {run.id} has no rank {absent[0]}: its ranks are {min(local_ranks)} to {max(local_ranks)}."
-        )
-    if not os.path.isdir(folder := f"{run.folder}/attempt_{attempt}"):
-        messages.note(f"the logs of attempt {attempt} were not kept (--log-size, --log-dir).")
-    return [
-        _Cursor(f"{folder}/{local_rank}", attempt, rank, stream)
-        for rank, local_rank in local_ranks.items()
-        if not ranks or rank in ranks
-        for stream in STREAMS
-    ]
+        for tail in behind:
+            tail.next_attempt()

@@ -27,7 +27,7 @@ class Outcome:
 
     run_id: str
     status: str
-    """`succeeded`, `failed`, `stopped` (by a signal) or `timed-out`."""
+    """`succeeded`, `failed`, `stopped` (by a signal) or `timed-out`; `running` if it was detached."""
     exit_code: int
     attempts: int = 1
     failure: WorkerExit | None = None

@@ -12,17 +12,17 @@ from glaunch.runs import storage
 _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker", "startup")
 
 
-def profile_folder(run_id: str) -> str:
-    return os.path.join(storage.record_folder(run_id), "profile")
+def profile_folder(run_folder: str) -> str:
+    return os.path.join(run_folder, "profile")
 
 
-def profiling_variables(job: Job, run_id: str, environ: Mapping[str, str]) -> dict[str, str]:
+def profiling_variables(job: Job, run_folder: str, environ: Mapping[str, str]) -> dict[str, str]:
     """Python imports `sitecustomize` however it was started, so this serves scripts, modules and commands."""
     first, last = job.profile_steps
     path = [_STARTUP_FOLDER, *([environ["PYTHONPATH"]] if environ.get("PYTHONPATH") else [])]
     return {
         "PYTHONPATH": os.pathsep.join(path),
-        "_GLAUNCH_PROFILE": f"{first}:{last}:{profile_folder(run_id)}",
+        "_GLAUNCH_PROFILE": f"{first}:{last}:{profile_folder(run_folder)}",
     }
 
 
@@ -31,7 +31,7 @@ def report_profile(job: Job, run_id: str) -> None:
     if not os.path.isdir(storage.record_folder(run_id)):
         messages.note("nothing was profiled: the traces go into the run record, which could not be written.")
         return
-    folder = profile_folder(run_id)
+    folder = profile_folder(storage.record_folder(run_id))
     names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
     status: Mapping[str, object] = {}
     for name in [name for name in names if name.endswith(".status")][:1]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from glaunch.runs import liveness, storage
 
 _DAY = 86400
-# A launcher on another machine cannot be asked. Its record stays until it has been untouched this long.
+# A job on another machine cannot be asked. Its record stays until it has been untouched this long.
 _FOREIGN_PATIENCE = 30 * _DAY
 
 
@@ -69,6 +69,8 @@ def _ended(folder: str) -> tuple[int, int] | None:
         if not document["outcome"] and liveness.is_alive(folder, document["launcher"]):
             if liveness.shares_kernel(document["launcher"]):
                 return None
+            patience = _FOREIGN_PATIENCE
+        elif not document["outcome"] and document.get("is_remote"):
             patience = _FOREIGN_PATIENCE
     except storage.NewerFormatError:
         return None

@@ -1,14 +1,21 @@
 """Reading run records."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from glaunch import messages
 from glaunch.errors import UsageError, reason, suggestion
-from glaunch.runs import liveness, storage
+from glaunch.masking import masked
+from glaunch.runs import liveness, parts, storage
 from glaunch.runs.outcome import Outcome, outcome_from
 from glaunch.runs.storage import DAMAGED, record_folder
+
+if TYPE_CHECKING:
+    from glaunch.runs.log_reader import LogChunk
+    from glaunch.runs.record import Record
 
 
 class Run:
@@ -26,8 +33,8 @@ class Run:
     facts: Mapping[str, Any]
     """What the provider stored with `Launch.remember`."""
 
-    def __init__(self, run_id: str) -> None:
-        self.id = run_id
+    def __init__(self, run_id: str, record: "Record | None" = None) -> None:
+        self.id, self._record = run_id, record
         self.folder = record_folder(run_id)
         document = storage.read_document(f"{self.folder}/run.json")
         alive = document["outcome"] is None and liveness.is_alive(self.folder, document["launcher"])
@@ -42,10 +49,55 @@ class Run:
         self.outcome = document["outcome"] and outcome_from(document["outcome"])
         self.status = self.outcome.status if self.outcome else "running" if alive else "lost"
 
+    def remember(self, **facts: Any) -> None:
+        """Add to `facts`, here and in the record."""
+        self.facts = {**self.facts, **masked("", facts)}
+        if self._record:
+            self._record.remember(facts)
+        elif not liveness.is_alive(self.folder, self._document["launcher"]):
+            self._update(lambda document: document["facts"].update(masked("", facts)))
+
+    def conclude(self, outcome: Outcome) -> None:
+        """Store how a run ended that glaunch was no longer following."""
+        self.outcome, self.status = outcome, outcome.status
+        if not (self._document["outcome"] or liveness.is_alive(self.folder, self._document["launcher"])):
+            ended = (
+                max((part["ended"] or 0 for part in parts.documents(self.folder)), default=0) or time.time()
+            )
+            self._update(lambda document: document.update(outcome=asdict(outcome), ended=ended))
+
+    def outcome_of_nodes(self) -> Outcome | None:
+        """By the nodes' own records, where an order put them in `folder`. `None` until one has ended."""
+        ended = parts.deciding(self.folder)
+        return outcome_from(ended["outcome"]) if ended else None
+
+    def read_logs(
+        self, ranks: Collection[int] | None, goes_on: Callable[[float], bool] | None = None
+    ) -> Iterator["LogChunk"]:
+        """The output in the record. To follow it, `goes_on` waits up to so many seconds and says if more may come."""
+        from glaunch.runs.log_reader import read_logs
+
+        return read_logs(self.folder, ranks, goes_on)
+
+    def _update(self, change: Callable[[dict[str, Any]], None]) -> None:
+        with suppress(*DAMAGED):
+            document = storage.read_document(f"{self.folder}/run.json")
+            change(document)
+            storage.write_document(f"{self.folder}/run.json", document)
+            self._document = document
+
 
 def stored(run: Run) -> Mapping[str, Any]:
     """The whole of `run.json`."""
     return run._document
+
+
+def is_still_running(run: Run, pause: float) -> bool:
+    if run.status == "running":
+        time.sleep(pause)
+    with suppress(*DAMAGED):
+        return Run(run.id).status == "running"
+    return False
 
 
 def stored_plan(run: Run) -> Mapping[str, Any] | None:

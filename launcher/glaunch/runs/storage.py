@@ -14,6 +14,7 @@ _ID_LENGTH = 8
 
 
 def state_folder() -> str:
+    """Where glaunch keeps its state. A plugin may make a folder of its own name there."""
     if home := os.environ.get("GLAUNCH_HOME"):
         return os.path.abspath(os.path.expanduser(home))
     state = os.environ.get("XDG_STATE_HOME", "")

@@ -13,6 +13,7 @@ from glaunch.messages import counted
 from glaunch.output.relay import Relay, Stream
 from glaunch.output.routing import Routing
 from glaunch.plan.model import Plan, Worker
+from glaunch.rendezvous.peers import Peers
 from glaunch.runs.outcome import WorkerExit, ending, signal_name
 from glaunch.supervise import linux
 from glaunch.supervise.keeper_link import KeeperLink
@@ -32,9 +33,11 @@ class Attempt:
         keeper: KeeperLink,
         relay: Relay,
         routing: Routing,
+        peers: Peers,
     ) -> None:
         self._job, self.plan, self.number = job, plan, number
         self._watch, self._keeper, self._relay, self._routing = watch, keeper, relay, routing
+        self._peers = peers
         self._running: dict[int, Worker] = {}
         self.pids: dict[int, int] = {}
         self.streams: dict[int, list[Stream]] = {}
@@ -43,9 +46,11 @@ class Attempt:
         self.failure: WorkerExit | None = None
         self.was_cut_short = False
         """Whether a signal or the time limit ended it."""
+        self.was_aborted = False
+        """Whether another node did."""
 
     def start(self) -> None:
-        self._routing.begin_attempt(self.number)
+        self._routing.begin_attempt(self.number, self.plan)
         for worker in self.plan.workers:
             self._watch.handle_events()
             if self._must_stop():
@@ -56,6 +61,13 @@ class Attempt:
         """Return once no process of the attempt is left."""
         self._watch.until(lambda: self._must_stop() or not self._running)
         self.was_cut_short = self.failure is None and self._watch.is_ending
+        is_done = len(self.exits) == len(self.plan.workers)
+        self.was_aborted = not (self.failure or self.was_cut_short or is_done)
+        if self.failure:
+            how = ending(self.failure.exit_code, self.failure.signal)
+            self._peers.raise_alarm(f"rank {self.failure.rank} {how}.")
+        elif self.was_cut_short:
+            self._peers.raise_alarm(self._watch.ending()[2])
         signalled: set[int] = set()
         grace_ends = time.monotonic() + self._job.shutdown_timeout
         if self._running:
@@ -63,6 +75,9 @@ class Attempt:
         if not self._running:
             self._stop_leftovers(signalled, grace_ends)
         self.kill()
+
+    def error_file(self, rank: int) -> str:
+        return self.plan.workers[rank - self.plan.workers[0].rank].env["TORCHELASTIC_ERROR_FILE"]
 
     def _start_worker(self, worker: Worker) -> None:
         has_input = worker.local_rank == self._job.stdin_rank
@@ -81,7 +96,7 @@ class Attempt:
                 self._relay.add(stream)
             pid = self._keeper.start(worker, outputs, has_input)
         except OSError as error:
-            raise _cannot_start(worker, error) from None
+            raise cannot_start(worker, error) from None
         finally:
             for fd in outputs:
                 os.close(fd)
@@ -91,7 +106,7 @@ class Attempt:
 
     def _must_stop(self) -> bool:
         self._collect_exits(may_fail=not self._watch.is_ending)
-        return self.failure is not None or self._watch.is_ending
+        return bool(self.failure or self._watch.is_ending or self._peers.alarm)
 
     def _all_ended(self) -> bool:
         self._collect_exits(may_fail=False)
@@ -118,7 +133,7 @@ class Attempt:
         groups = set(self._running)
         self._keeper.signal_workers(number, groups=True)
         self._keeper.signal_workers(signal.SIGCONT, groups=True)  # A suspended worker could not react.
-        if not self.failure:
+        if self.was_cut_short:
             cause = "time limit reached" if self._watch.is_timed_out else f"got {signal_name(number)}"
             hint = " Press Ctrl-C again to kill at once." if number == signal.SIGINT else ""
             messages.note(f"{cause}; stopping {counted(len(groups), 'worker')}.{hint}")
@@ -179,7 +194,7 @@ class Attempt:
             )
 
 
-def _cannot_start(worker: Worker, error: OSError) -> GlaunchError:
+def cannot_start(worker: Worker, error: OSError) -> GlaunchError:
     if error.filename is None:
         return GlaunchError(
             f"cannot start rank {worker.rank}: {reason(error)}. Check the limits that ulimit -a shows."

@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from glaunch import messages
-from glaunch.errors import reason
+from glaunch.errors import SIGNAL_BASE, reason
 from glaunch.masking import scrubbed
+from glaunch.runs.outcome import WorkerExit
 from glaunch.runs.storage import write_document
 
 _SIZE_LIMIT = 1 << 20
@@ -33,10 +34,11 @@ def mask_secrets_in(path: str, secrets: Collection[str]) -> None:
             write_document(path, clean)
 
 
-def pass_up(content: dict[str, Any], exit_code: int) -> None:
+def pass_up(source: str, failure: WorkerExit) -> None:
     """Copy the first failure to glaunch's own error file, for whatever supervises glaunch."""
-    if not (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+    if not (path := os.environ.get("TORCHELASTIC_ERROR_FILE")) or not (content := read_error_file(source)):
         return
+    exit_code = SIGNAL_BASE - failure.exit_code if failure.signal else failure.exit_code
     if isinstance(content.get("message"), dict):
         content = {**content, "message": {**content["message"], "errorCode": exit_code}}
     try:

@@ -8,15 +8,16 @@ from glaunch.errors import UsageError
 _SPARE = 32
 
 
-def raise_file_limit(workers: int) -> tuple[int, int]:
+def raise_file_limit(workers: int, links: int) -> tuple[int, int]:
     """Raise this process's limit as far as it can use. Returns the limits that the workers get back."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # The keeper holds three for each worker. glaunch holds two streams, each with up to two log files.
-    needed, wanted = 3 * workers + _SPARE, 6 * workers + 8 * _SPARE
+    needed, wanted = 3 * workers + links + _SPARE, 6 * workers + 2 * links + 8 * _SPARE
     if hard != resource.RLIM_INFINITY:
         if hard < needed:
             raise UsageError(
-                f"{workers} workers need {needed} open files, and the hard limit is {hard}. "
+                f"{workers} workers{f' and {links} links' if links else ''} need {needed} open files, "
+                f"and the hard limit is {hard}. "
                 "Raise it (ulimit -Hn), or lower --nproc-per-node."
             )
         wanted = min(wanted, hard)

@@ -48,10 +48,10 @@ def run_keeper(connection: socket.socket, file_limits: tuple[int, int]) -> NoRet
 class _Keeper:
     def __init__(self, channel: Channel, file_limits: tuple[int, int]) -> None:
         # Imported here, where it does not hold up glaunch.
-        from glaunch.supervise.spawn import Spawner
+        from glaunch.supervise.spawn import Spawner, bound
 
         self._channel = channel
-        self._spawner = Spawner(file_limits)
+        self._spawner, self._bound = Spawner(file_limits), bound
         self._workers: dict[int, int | None] = {}
         """Each living worker's pid, with its pidfd."""
         self._groups: list[int] = []
@@ -110,7 +110,7 @@ class _Keeper:
 
     def _start(self, order: dict[str, Any]) -> None:
         try:
-            with self._spawner.bound(order["cpus"], order["memory"]) as refusal:
+            with self._bound(order["cpus"], order["memory"]) as refusal:
                 pid = self._spawner.spawn(order["argv"], order["env"], order["fds"], order["has_input"])
         except OSError as error:
             self._channel.send("refused", errno=error.errno, by_program=error.filename is not None)

@@ -20,37 +20,6 @@ class Spawner:
         self._environment = dict(os.environb)
         self._file_limits = file_limits
 
-    @contextmanager
-    def bound(
-        self, cpus: Sequence[int] | None, memory: tuple[str, Sequence[int]] | None
-    ) -> Iterator[str | None]:
-        """Bind this process, so that a worker is bound from its first instruction. Gives what was refused."""
-        refusal = None
-        with ExitStack() as undo:
-            try:
-                if memory:
-                    from glaunch.worker.memory_policy import MemoryPolicy
-
-                    before = MemoryPolicy.current()
-                    MemoryPolicy(*memory).apply()
-                    undo.callback(before.apply)
-            except (OSError, ImportError) as error:
-                refusal = (
-                    f"the kernel refused the memory policy ({reason(error)}), as it does in many containers. "
-                    "The job goes on without it; --set numa.memory=none stops asking."
-                )
-            try:
-                if cpus:
-                    own = os.sched_getaffinity(0)
-                    os.sched_setaffinity(0, cpus)
-                    undo.callback(os.sched_setaffinity, 0, own)
-            except OSError as error:
-                refusal = (
-                    f"the kernel refused to bind workers to their CPUs ({reason(error)}). "
-                    "The job goes on; --affinity none stops asking."
-                )
-            yield refusal
-
     def spawn(
         self, argv: Sequence[str], env: Mapping[str, str], outputs: Sequence[int], has_input: bool
     ) -> int:
@@ -71,3 +40,33 @@ class Spawner:
             resource.setrlimit(resource.RLIMIT_NOFILE, own_limits)
         worker.returncode = 0  # The keeper reaps it; `subprocess` must not.
         return worker.pid
+
+
+@contextmanager
+def bound(cpus: Sequence[int] | None, memory: tuple[str, Sequence[int]] | None) -> Iterator[str | None]:
+    """Bind this process, so that a worker is bound from its first instruction. Gives what was refused."""
+    refusal = None
+    with ExitStack() as undo:
+        try:
+            if memory:
+                from glaunch.worker.memory_policy import MemoryPolicy
+
+                before = MemoryPolicy.current()
+                MemoryPolicy(*memory).apply()
+                undo.callback(before.apply)
+        except (OSError, ImportError) as error:
+            refusal = (
+                f"the kernel refused the memory policy ({reason(error)}), as it does in many containers. "
+                "The job goes on without it; --set numa.memory=none stops asking."
+            )
+        try:
+            if cpus:
+                own = os.sched_getaffinity(0)
+                os.sched_setaffinity(0, cpus)
+                undo.callback(os.sched_setaffinity, 0, own)
+        except OSError as error:
+            refusal = (
+                f"the kernel refused to bind workers to their CPUs ({reason(error)}). "
+                "The job goes on; --affinity none stops asking."
+            )
+        yield refusal

@@ -5,16 +5,17 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from glaunch import messages
-from glaunch.config.job import Job
-from glaunch.errors import SIGNAL_BASE, TIMED_OUT
+from glaunch.errors import reason
 from glaunch.masking import scrubbed
 from glaunch.output.relay import Relay
 from glaunch.output.routing import Routing
+from glaunch.plan.build import Planner
+from glaunch.plan.meeting import Meeting
 from glaunch.plan.model import Plan, attempt_folder, for_attempt, planned_ports
-from glaunch.plan.ports import HeldPort
+from glaunch.rendezvous.peers import GaveUpError, NotNeededError, Peers, Report, Verdict, host_name
 from glaunch.runs.outcome import Outcome, WorkerExit, ending
 from glaunch.runs.record import Record
 from glaunch.runs.retention import remove_old_attempts
@@ -22,6 +23,7 @@ from glaunch.runs.storage import disk_use
 from glaunch.supervise import error_files
 from glaunch.supervise.attempt import Attempt
 from glaunch.supervise.file_limit import raise_file_limit
+from glaunch.supervise.judging import RestartPolicy
 from glaunch.supervise.keeper_link import KeeperLink
 from glaunch.supervise.signals import SignalQueue
 from glaunch.supervise.watch import Watch
@@ -30,11 +32,14 @@ _STALLED_READER = 2.0
 _HIDDEN_LINES_SHOWN = 12
 
 
-def supervise(job: Job, plan: Plan, record: Record, on_started: Callable[[Plan], None]) -> Outcome:
+def supervise(planner: Planner, plan: Plan, record: Record, on_started: Callable[[Plan], None]) -> Outcome:
     """`on_started` gets the first attempt's plan once its workers run, for work that can wait until then."""
+    job, meeting = planner.job, planner.meeting
     with suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
-    file_limits = raise_file_limit(len(plan.workers))
+    is_hub = meeting.backend and plan.workers[0].rank == 0
+    links = (plan.world_size if len(plan.workers) == 1 else meeting.nodes) if is_hub else 0
+    file_limits = raise_file_limit(len(plan.workers), links)
     with ExitStack() as stack:
         if os.isatty(0):
             from glaunch.output.pseudo_terminal import keyboard_restored
@@ -43,19 +48,19 @@ def supervise(job: Job, plan: Plan, record: Record, on_started: Callable[[Plan],
         signals = stack.enter_context(closing(SignalQueue(job.signals_to_handle)))
         keeper = KeeperLink(file_limits)
         stack.callback(lambda: keeper.close(wait=keeper.is_empty))
-        routing = Routing(job, plan, record.folder, record.secrets)
+        routing = Routing(job, plan, planner.site, record.folder, record.secrets)
         relay = stack.enter_context(closing(Relay(routing.consoles)))
         stack.enter_context(messages.routed_to(relay.say))
         watch = stack.enter_context(
             closing(Watch(signals, keeper, relay, job.time_limit, routing.fit_terminals))
         )
-        return _Supervisor(job, plan, record, watch, keeper, relay, routing).run(on_started)
+        return _Supervisor(planner, plan, record, watch, keeper, relay, routing).run(on_started)
 
 
 class _Supervisor:
     def __init__(
         self,
-        job: Job,
+        planner: Planner,
         plan: Plan,
         record: Record,
         watch: Watch,
@@ -63,50 +68,96 @@ class _Supervisor:
         relay: Relay,
         routing: Routing,
     ) -> None:
-        self._job, self._plan, self._record = job, plan, record
+        self._planner, self._job, self._plan, self._record = planner, planner.job, plan, record
         self._watch, self._keeper, self._relay, self._routing = watch, keeper, relay, routing
         self._log_sizes: dict[int, int] = {}
+        cluster = planner.site.cluster
+        self._policy = RestartPolicy(self._job, awaits_lost_nodes=not cluster or cluster.replaces_nodes)
+        self._shares_console = bool(cluster and cluster.shares_console)
+        if planner.meeting.backend:
+            from glaunch.rendezvous.choosing import peers_of
+
+            self._peers = peers_of(planner, plan, watch)
+        else:
+            self._peers = Peers(planner.meeting._replace(port=plan.master_port), list(planned_ports(plan)))
 
     def run(self, on_started: Callable[[Plan], None]) -> Outcome:
-        number = 0
-        while True:
-            attempt = self._run_attempt(number, on_started if number == 0 else None)
-            may_restart = (
-                number < self._job.max_restarts and not self._watch.is_ending and self._keeper.is_empty
-            )
-            restarts = attempt.failure is not None and may_restart
-            failure = attempt.failure and self._report(attempt, attempt.failure, restarts)
-            self._record.attempt_ended(attempt.exits, failure)
-            if not restarts:
-                self._wait_for_output()
-                return self._outcome(attempt, failure)
-            self._make_room_for_logs(number)
-            number += 1
+        why = None
+        try:
+            verdict = self._run_attempt(on_started)
+            while verdict.goes_on:
+                self._make_room_for_logs(self._record.attempts - 1)
+                verdict = self._run_attempt(None)
+        except GaveUpError:
+            verdict = Verdict(*self._watch.ending())
+            why = verdict.text
+        except NotNeededError:
+            messages.note("the job has ended without needing this node.")
+            verdict = Verdict("succeeded", 0)
+        except Exception as error:
+            why = reason(error)
+            raise
+        finally:
+            self._peers.close(why)
+            self._wait_for_output()
+        return Outcome(
+            run_id=self._record.run_id,
+            status=verdict.status,
+            exit_code=verdict.exit_code,
+            attempts=self._record.attempts,
+            failure=WorkerExit(**verdict.failure) if verdict.failure else None,
+        )
 
-    def _run_attempt(self, number: int, on_started: Callable[[Plan], None] | None) -> Attempt:
-        with ExitStack() as stack:
-            port = self._plan.master_port
-            if self._plan.workers[0].rank == 0:
-                port = (held := HeldPort(port, avoid=planned_ports(self._plan))).number
-                stack.callback(held.release)
-            assert port is not None
-            plan = for_attempt(self._plan, number, port, self._routing.error_folder)
-            attempt = Attempt(self._job, plan, number, self._watch, self._keeper, self._relay, self._routing)
-            messages.trace(f"attempt {number}: starting {len(plan.workers)} workers, master port {port}")
-            started = time.time()
-            try:
-                attempt.start()
-                if on_started:
-                    on_started(plan)
-                self._record.attempt_started(started, port, attempt.pids, self._routing.log_folder)
-                attempt.wait()
-            except Exception:
-                attempt.kill()
-                raise
-            finally:
-                self._relay.finish()
-                self._wait_for_output()
-            return attempt
+    def _run_attempt(self, on_started: Callable[[Plan], None] | None) -> Verdict:
+        peers, number = self._peers, self._record.attempts
+        meeting = peers.meet()
+        assert meeting.port is not None
+        if meeting.backend:
+            self._plan = self._planner.corrected(self._plan, meeting)
+        plan = for_attempt(self._plan, number, peers.restarts, meeting.port, self._routing.error_folder)
+        attempt = Attempt(
+            self._job, plan, number, self._watch, self._keeper, self._relay, self._routing, peers
+        )
+        messages.trace(f"attempt {number}: starting {len(plan.workers)} workers, master port {meeting.port}")
+        started = time.time()
+        try:
+            attempt.start()
+            self._record.attempt_started(started, plan, meeting.port, attempt.pids, self._routing.log_folder)
+            if on_started:
+                on_started(plan)
+            attempt.wait()
+        except Exception:
+            attempt.kill()
+            raise
+        finally:
+            self._relay.finish()
+            self._wait_for_output()
+        return self._conclude(attempt, meeting)
+
+    def _conclude(self, attempt: Attempt, meeting: Meeting) -> Verdict:
+        peers = self._peers
+        report = self._report(attempt, meeting)
+        verdict = peers.settle(report, lambda reports: self._policy.judge(reports, peers.restarts))
+        if verdict.goes_on and self._watch.is_ending:
+            status, code, _ = self._watch.ending()
+            verdict = Verdict(status, code, failure=verdict.failure)
+        peers.restarts = verdict.restarts
+        self._record.attempt_ended(attempt.exits, verdict.failure)
+        if attempt.failure and not verdict.goes_on:
+            error_files.pass_up(attempt.error_file(attempt.failure.rank), attempt.failure)
+        self._announce(verdict)
+        return verdict
+
+    def _announce(self, verdict: Verdict) -> None:
+        if not verdict.text or (self._shares_console and not self._peers.decides):
+            return
+        if verdict.goes_on:
+            messages.warn(verdict.text)
+        elif verdict.status == "failed":
+            self._record.explain(verdict.text.partition("\n")[0] if not verdict.failure else None)
+            messages.error(verdict.text)
+        elif not self._watch.is_ending:
+            messages.note(f"the job ends because {verdict.text}")
 
     def _wait_for_output(self) -> None:
         """Wait for a slow reader as any program would. Once the job is to end, not for one that has stalled."""
@@ -117,55 +168,49 @@ class _Supervisor:
             progress = relay.progress
             watch.until(lambda: relay.is_idle, _STALLED_READER)
 
-    def _report(self, attempt: Attempt, failure: WorkerExit, restarts: bool) -> WorkerExit:
-        """Tell the user about the first failure, and return it with its exception."""
-        paths = [worker.env["TORCHELASTIC_ERROR_FILE"] for worker in attempt.plan.workers]
-        if self._record.secrets and not self._routing.log_folder:
-            for path in paths:
-                error_files.mask_secrets_in(path, self._record.secrets)
-        if content := error_files.read_error_file(paths[failure.local_rank]):
-            failure = replace(
-                failure, error=scrubbed(error_files.exception_in(content), self._record.secrets)
-            )
-            if not restarts:
-                error_files.pass_up(
-                    content, SIGNAL_BASE - failure.exit_code if failure.signal else failure.exit_code
-                )
+    def _report(self, attempt: Attempt, meeting: Meeting) -> Report:
+        watch = self._watch
+        report = Report(
+            meeting.node_rank,
+            host_name(),
+            "succeeded",
+            is_final=not self._keeper.is_empty,
+            nodes=meeting.nodes,
+        )
+        if attempt.failure:
+            return self._with_failure(report, attempt, attempt.failure, is_alone=not meeting.backend)
+        if attempt.was_cut_short or (attempt.was_aborted and watch.is_ending):
+            status, code, text = watch.ending()
+            return report._replace(status=status, exit_code=code, text=text)
+        return report._replace(status="aborted") if attempt.was_aborted else report
 
-        lines = [f"rank {failure.rank} (pid {failure.pid}) {ending(failure.exit_code, failure.signal)}"]
+    def _with_failure(self, report: Report, attempt: Attempt, failure: WorkerExit, is_alone: bool) -> Report:
+        secrets = self._record.secrets
+        if secrets and not self._routing.log_folder:
+            for worker in attempt.plan.workers:
+                error_files.mask_secrets_in(attempt.error_file(worker.rank), secrets)
+        if content := error_files.read_error_file(attempt.error_file(failure.rank)):
+            failure = replace(failure, error=scrubbed(error_files.exception_in(content), secrets))
+        where = f"pid {failure.pid}" if is_alone else f"pid {failure.pid} on {report.host}"
+        lines = [f"rank {failure.rank} ({where}) {ending(failure.exit_code, failure.signal)}"]
         lines[0] += (
             f": {failure.error.strip().splitlines()[0]}" if failure.error and failure.error.strip() else "."
         )
-        if hidden := attempt.streams[failure.rank][1].tail.decode(errors="replace").rstrip():
-            hidden = scrubbed(hidden, self._record.secrets)
+        stream = attempt.streams[failure.rank][1]
+        if stream.is_hidden and (hidden := stream.tail.decode(errors="replace").rstrip()):
             lines.append("  Its standard error was not shown. It ends with:")
-            lines += [f"  | {line}" for line in hidden.splitlines()[-_HIDDEN_LINES_SHOWN:]]
-        if restarts:
-            lines.append(f"  Restarting all workers ({attempt.number + 1} of {self._job.max_restarts}).")
-        elif self._routing.record_folder:
-            lines.append(f"  Its output: glaunch logs {self._record.run_id} --rank {failure.rank}")
-        (messages.warn if restarts else messages.error)("\n".join(lines))
-        return failure
+            lines += [f"  | {line}" for line in scrubbed(hidden, secrets).splitlines()[-_HIDDEN_LINES_SHOWN:]]
+        there = "" if is_alone or self._planner.site.part is not None else f", on {report.host}"
+        hint = f"Its output{there}: glaunch logs {self._record.run_id} --rank {failure.rank}"
+        return report._replace(
+            status="failed",
+            exit_code=failure.exit_code,
+            text="\n".join(lines),
+            failure=asdict(failure),
+            hint=hint if self._routing.record_folder else "",
+        )
 
     def _make_room_for_logs(self, ended: int) -> None:
         if folder := self._routing.record_folder:
             self._log_sizes[ended] = disk_use(attempt_folder(folder, ended))
             remove_old_attempts(folder, self._log_sizes, self._job.log_size)
-
-    def _outcome(self, attempt: Attempt, failure: WorkerExit | None) -> Outcome:
-        was_denied_a_restart = attempt.number < self._job.max_restarts and self._watch.is_ending
-        if failure and not was_denied_a_restart:
-            status, code = "failed", failure.exit_code
-        elif not failure and not attempt.was_cut_short:
-            status, code = "succeeded", 0
-        elif self._watch.ending_signal:
-            status, code = "stopped", SIGNAL_BASE + self._watch.ending_signal
-        else:
-            status, code = "timed-out", TIMED_OUT
-        return Outcome(
-            run_id=self._record.run_id,
-            status=status,
-            exit_code=code,
-            attempts=attempt.number + 1,
-            failure=failure,
-        )

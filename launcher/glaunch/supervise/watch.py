@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from glaunch import messages
-from glaunch.errors import GlaunchError, reason
+from glaunch.errors import SIGNAL_BASE, TIMED_OUT, GlaunchError, reason
 from glaunch.output.relay import Relay
 from glaunch.runs.outcome import signal_name
 from glaunch.supervise.keeper_link import KeeperLink
@@ -43,6 +43,24 @@ class Watch:
     def is_ending(self) -> bool:
         return self.ending_signal is not None or self.is_timed_out
 
+    def ending(self) -> tuple[str, int, str]:
+        """The status, exit code and words for a job that a signal or the time limit ends."""
+        host = os.uname().nodename
+        if self.ending_signal:
+            return (
+                "stopped",
+                SIGNAL_BASE + self.ending_signal,
+                f"{host} got {signal_name(self.ending_signal)}.",
+            )
+        return "timed-out", TIMED_OUT, f"{host} reached the time limit."
+
+    def listen(self, fd: int, on_ready: Callable[[], None], *, for_writing: bool = False) -> None:
+        self._selector.register(fd, selectors.EVENT_WRITE if for_writing else selectors.EVENT_READ, on_ready)
+
+    def forget(self, fd: int) -> None:
+        if fd in self._selector.get_map():
+            self._selector.unregister(fd)
+
     def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
         """Sleep and handle events until `condition` holds. False if `seconds` pass first."""
         deadline = None if seconds is None else time.monotonic() + seconds
@@ -56,7 +74,8 @@ class Watch:
         return True
 
     def handle_events(self, timeout: float | None = 0) -> None:
-        ready = [key.fd for key, _ in self._selector.select(timeout)]
+        keys = [key for key, _ in self._selector.select(timeout)]
+        ready = [key.fd for key in keys]
         # Signals come first: a scheduler signals the workers too, and their deaths are then no failure.
         for number in self._signals.take():
             self._on_signal(number)
@@ -70,6 +89,9 @@ class Watch:
             os.read(self._relay.done_bell, 4096)
             if crash := self._relay.crash:
                 raise GlaunchError(f"cannot relay the workers' output: {reason(crash)}.") from crash
+        for key in keys:
+            if key.data and self._selector.get_map().get(key.fd) is key:
+                key.data()
         if self._time_limit is not None and not self.is_ending and time.monotonic() >= self._time_limit:
             self.is_timed_out, self._ending_since = True, time.monotonic()
 

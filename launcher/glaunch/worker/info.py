@@ -76,7 +76,7 @@ def worker_info(environ: Mapping[str, str] | None = None) -> WorkerInfo:
     place = _planned(environ, rank, world_size) or Grid(world_size, local_size, environ=environ).place(rank)
     return WorkerInfo(
         rank=rank,
-        local_rank=rank % local_size,  # LOCAL_RANK is 0 under --virtual-local-rank.
+        local_rank=_local_rank(environ, rank, local_size),
         world_size=world_size,
         local_world_size=local_size,
         coords={**{axis: group.index(rank) for axis, group in place.groups.items()}, **place.coords},
@@ -88,6 +88,13 @@ def worker_info(environ: Mapping[str, str] | None = None) -> WorkerInfo:
         master_addr=environ.get("MASTER_ADDR", "127.0.0.1"),
         master_port=number_in(environ, "MASTER_PORT"),
     )
+
+
+def _local_rank(environ: Mapping[str, str], rank: int, local_size: int) -> int:
+    """LOCAL_RANK is 0 for a worker that is shown one GPU, and only then need it be worked out."""
+    given = number_in(environ, "LOCAL_RANK")
+    has_one_gpu = "," not in environ.get("CUDA_VISIBLE_DEVICES", ",")
+    return rank % local_size if given is None or (given == 0 and has_one_gpu) else given
 
 
 def place_variable(place: Place, rank: int, world_size: int) -> str:

@@ -1,0 +1,78 @@
+"""Showing output that is read back from a record, as the relay shows it from pipes."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from glaunch import messages
+from glaunch.config.job import Job
+from glaunch.output.console import Console, Speaker
+from glaunch.output.prefix import coloured, rank_prefix, tee_prefix
+from glaunch.output.routing import is_chosen, is_shown
+from glaunch.runs.log_reader import LogChunk, read_logs
+
+
+class Replay(ExitStack):
+    """While it is open, glaunch's messages start on a line of their own."""
+
+    def __init__(
+        self, console: Callable[[int], Console], prefix: Callable[[LogChunk, int], bytes], *, is_live: bool
+    ) -> None:
+        super().__init__()
+        first = console(1)
+        self._consoles = {1: first, 2: first if os.path.sameopenfile(1, 2) else console(2)}
+        self._prefix, self._is_live = prefix, is_live
+        self._speakers: dict[tuple[int, int, int], Speaker] = {}
+        self.enter_context(messages.routed_to(self._say))
+        self.callback(self._finish)
+
+    def __enter__(self) -> "Replay":
+        return self
+
+    def show(self, chunk: LogChunk, *, is_alone: bool | None = None) -> None:
+        fd = 1 if chunk.stream == "stdout" else 2
+        if (key := (chunk.attempt, chunk.rank, fd)) not in self._speakers:
+            if not self._is_live:
+                self.finish_lines()
+            self._speakers[key] = Speaker(fd, self._prefix(chunk, fd))
+        speaker, console = self._speakers[key], self._consoles[fd]
+        console.has_one_rank = not speaker.prefix and is_alone is not False
+        console.feed(speaker, chunk.data)
+        if self._is_live:
+            console.look_again(speaker, 0)
+
+    def finish_lines(self) -> None:
+        for speaker in self._speakers.values():
+            self._consoles[speaker.fd].finish(speaker)
+        self._speakers.clear()
+
+    def _say(self, text: str) -> None:
+        self._consoles[2].announce(text.encode(errors="backslashreplace"))
+
+    def _finish(self) -> None:
+        self.finish_lines()
+        for fd, console in self._consoles.items():
+            console.close()
+            if os.isatty(fd):
+                console.end_line()
+
+
+def show_live(job: Job, folder: str, goes_on: Callable[[float], bool]) -> None:
+    def console(fd: int) -> Console:
+        if os.isatty(fd) and os.environ.get("TERM") != "dumb":
+            from glaunch.output.terminal import Terminal
+
+            return Terminal(fd)
+        return Console()
+
+    def prefix(chunk: LogChunk, fd: int) -> bytes:
+        if is_chosen(job.tee, chunk.local_rank or 0, fd):
+            return coloured(tee_prefix(job.role, chunk.rank, chunk.local_rank or 0), chunk.rank, fd)
+        has_many = (world_size := chunk.world_size or 1) > 1
+        return rank_prefix(chunk.rank, world_size, fd) if has_many and os.isatty(fd) else b""
+
+    with Replay(console, prefix, is_live=True) as replay:
+        for chunk in read_logs(folder, None, goes_on):
+            fd = 1 if chunk.stream == "stdout" else 2
+            if not job.detach and is_shown(job, chunk.local_rank or 0, fd, has_files=True):
+                replay.show(chunk, is_alone=chunk.world_size == 1)

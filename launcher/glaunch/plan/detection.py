@@ -1,0 +1,77 @@
+"""Asking the cluster plugins where this node is, and filling in what the user left open."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from glaunch import messages
+from glaunch.config.job import PER_ACCELERATOR, Job
+from glaunch.errors import UsageError
+from glaunch.registry.registry import Registry, wrong_result
+
+if TYPE_CHECKING:
+    from glaunch.cluster import Cluster
+
+
+def detect_cluster(job: Job, registry: Registry) -> Cluster | None:
+    # A worker's variables describe the job that it is in, not one that it starts.
+    if job.standalone or job.machine or "TORCHELASTIC_RUN_ID" in os.environ:
+        return None
+    registry.load_kind("cluster")
+    found = list(registry.results("glaunch_cluster", "cluster", environ=os.environ))
+    # A site's own plugin knows better than a built-in.
+    for owner, cluster in sorted(found, key=lambda pair: pair[0].distribution == "glaunch"):
+        from glaunch.cluster import Cluster
+
+        if not isinstance(cluster, Cluster):
+            raise wrong_result(owner, "glaunch_cluster", cluster, "a glaunch.Cluster")
+        messages.trace(f"found {cluster}")
+        return cluster
+    return None
+
+
+def with_defaults(job: Job, given: Collection[str], cluster: Cluster) -> Job:
+    if cluster.task:
+        return _as_task(job, given, cluster)
+    defaults: dict[str, Any] = {"nproc_per_node": PER_ACCELERATOR}
+    is_by_hand = cluster.spread is not None and "node_rank" not in given
+    fewest, most = job.nnodes if "nnodes" in given else (1, 1) if is_by_hand else (cluster.nodes,) * 2
+    if most > 1:
+        defaults |= {"nnodes": (fewest, most), "rdzv_id": cluster.job_id, **_master(job, cluster)}
+        if fewest < most and not {"rdzv_backend", "node_rank"}.intersection(given):
+            defaults["rdzv_backend"] = "c10d"
+        if defaults.get("rdzv_backend", job.rdzv_backend) == "static":
+            defaults["node_rank"] = cluster.node_rank
+    return replace(job, **{key: value for key, value in defaults.items() if key not in given})
+
+
+def _master(job: Job, cluster: Cluster) -> dict[str, Any]:
+    if job.rdzv_endpoint:
+        return {}
+    if not (job.master_addr or cluster.master_addr):
+        raise UsageError(
+            f"{cluster.name} does not say where node 0 is. Give --master-addr HOST, or export MASTER_ADDR."
+        )
+    return {"master_addr": cluster.master_addr, "master_port": cluster.master_port}
+
+
+def _as_task(job: Job, given: Collection[str], cluster: Cluster) -> Job:
+    assert cluster.task is not None
+    size = cluster.task.local_size
+    if isinstance(job.nproc_per_node, int) and job.nproc_per_node not in (1, size):
+        raise UsageError(
+            f"{cluster.name} started {size} tasks on this node, and each is one worker, so --nproc-per-node "
+            f"{job.nproc_per_node} cannot hold. Drop it, start one task per node, or add --standalone."
+        )
+    defaults = {"rdzv_id": cluster.job_id, **_master(job, cluster)}
+    return replace(
+        job,
+        **{key: value for key, value in defaults.items() if key not in given},
+        nproc_per_node=size,
+        nnodes=(cluster.nodes, cluster.nodes),
+        node_rank=cluster.node_rank,
+        rdzv_backend="static",
+    )

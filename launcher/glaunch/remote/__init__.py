@@ -1,0 +1,1 @@
+"""For providers: what travels to a node, and getting it there over SSH."""

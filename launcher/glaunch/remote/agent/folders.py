@@ -1,0 +1,89 @@
+"""A run's files on the host."""
+
+import hashlib
+import io
+import json
+import os
+import shutil
+import stat
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+_UNUSED_RUNTIME = 30 * 86400
+
+
+def walk(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    """The plain files under `folder`, by their paths from it."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        for name in names:
+            with suppress(OSError):
+                if stat.S_ISREG((status := os.lstat(path := os.path.join(parent, name))).st_mode):
+                    yield path[len(folder) + 1 :], status
+
+
+def place_runtime(base: str, archive: bytes) -> str:
+    """Runs share it, which saves compiling it each time."""
+    folder = f"{base}/runtimes/{hashlib.sha256(archive).hexdigest()[:16]}"
+    if not os.path.isdir(folder):
+        unpacked = _new_folder_beside(folder)
+        _unpack(archive, unpacked)
+        _publish(unpacked, folder)
+    os.utime(folder)
+    for other in os.scandir(f"{base}/runtimes"):
+        with suppress(OSError):
+            if time.time() - other.stat().st_mtime > _UNUSED_RUNTIME:
+                shutil.rmtree(other.path)
+    return folder
+
+
+def place_project(project: str, archive: bytes) -> None:
+    unpacked = _new_folder_beside(project)
+    _unpack(archive, f"{unpacked}/code")
+    with open(f"{unpacked}/manifest.json", "w") as file:
+        json.dump({"format": 1, "files": _stamps(f"{unpacked}/code")}, file)
+    _publish(unpacked, project)
+
+
+def changed_files(project: str) -> dict[str, list[int]]:
+    """Each with its size and time."""
+    with open(f"{project}/manifest.json") as file:
+        shipped = json.load(file)["files"]
+    return {path: stamp for path, stamp in _stamps(f"{project}/code").items() if shipped.get(path) != stamp}
+
+
+def remove_node(run_folder: str, node_folder: str) -> None:
+    """The last node of a shared folder takes the project with it."""
+    shutil.rmtree(node_folder, ignore_errors=True)
+    with suppress(OSError):
+        if not any(name.startswith("node-") for name in os.listdir(run_folder)):
+            shutil.rmtree(run_folder, ignore_errors=True)
+
+
+def _stamps(folder: str) -> dict[str, list[int]]:
+    return {path: [status.st_size, status.st_mtime_ns] for path, status in walk(folder)}
+
+
+def _new_folder_beside(folder: str) -> str:
+    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+    return tempfile.mkdtemp(dir=os.path.dirname(folder), prefix=".partial-")
+
+
+def _unpack(archive: bytes, folder: str) -> None:
+    os.makedirs(folder, exist_ok=True)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as opened:
+        # It is the user's own, and may hold links to data elsewhere on the host.
+        opened.extraction_filter = lambda entry, path: entry
+        opened.extractall(folder)
+
+
+def _publish(unpacked: str, folder: str) -> None:
+    try:
+        os.rename(unpacked, folder)
+    except OSError:
+        shutil.rmtree(unpacked)
+        if not os.path.isdir(folder):  # Otherwise a host that shares the folder was first.
+            raise

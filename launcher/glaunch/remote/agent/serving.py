@@ -1,0 +1,140 @@
+"""Answering the client. When it has gone or fallen silent this process ends, and a job on its lifeline with it."""
+
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from glaunch.remote.agent import folders
+from glaunch.remote.agent.mirror import Mirror
+from glaunch.remote.agent.wire import PIECE, Wire
+
+_QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.25
+
+
+class Agent:
+    def __init__(self, wire: Wire, hello: dict[str, Any]) -> None:
+        self._wire, self._index = wire, hello["index"]
+        self._base = os.path.abspath(os.path.expanduser(hello["folder"]))
+        self._run = f"{self._base}/{hello['run_id']}"
+        self._project, self._node = f"{self._run}/project", f"{self._run}/node-{self._index}"
+        self._mirror = Mirror(f"{self._node}/record", hello["sizes"])
+        self._launcher: subprocess.Popen[bytes] | None = None
+        self._runtime = ""
+        self._pause = _QUICKEST_LOOK
+
+    def describe(self, request: dict[str, Any], data: bytes) -> dict[str, Any]:
+        with socket.socket() as probe:
+            probe.bind(("", 0))
+            free_port = probe.getsockname()[1]
+        reached_at = [*os.environ.get("SSH_CONNECTION", "").split()[2:3], ""][0]
+        return {
+            "host": socket.gethostname(),
+            "address": reached_at,
+            "free_port": free_port,
+            "folder": self._run,
+        }
+
+    def place_runtime(self, request: dict[str, Any], data: bytes) -> None:
+        os.makedirs(self._base, 0o700, exist_ok=True)
+        self._runtime = folders.place_runtime(self._base, data)
+
+    def place_code(self, request: dict[str, Any], data: bytes) -> None:
+        os.makedirs(self._run, 0o700, exist_ok=True)
+        os.makedirs(f"{self._node}/record/nodes/{self._index}", 0o700, exist_ok=True)
+        folders.place_project(self._project, data)
+
+    def start(self, request: dict[str, Any], order: bytes) -> None:
+        os.makedirs(workdir := f"{self._project}/code/{request['workdir']}", exist_ok=True)
+        with (
+            open(f"{self._node}/pid", "w") as lock,
+            open(f"{self._node}/record/nodes/{self._index}/messages.log", "ab") as messages,
+        ):
+            fcntl.flock(
+                lock, fcntl.LOCK_EX
+            )  # The launcher inherits it, and so holds it for as long as it lives.
+            self._launcher = subprocess.Popen(
+                [sys.executable, self._runtime, "--run-order", "-"],
+                cwd=workdir,
+                stdin=subprocess.PIPE,
+                stdout=messages,
+                stderr=messages,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+            lock.write(str(self._launcher.pid))
+        assert self._launcher.stdin is not None
+        with suppress(BrokenPipeError):
+            self._launcher.stdin.write(order + b"\n")
+            self._launcher.stdin.flush()
+
+    def sync(self, request: dict[str, Any], data: bytes) -> dict[str, Any]:
+        """Send the record's news, waiting up to `wait` seconds for some."""
+        if request["stop"] and (pid := self._living_launcher()):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+        deadline = time.monotonic() + request["wait"]
+        while True:
+            is_alive = self._living_launcher() is not None
+            if self._mirror.send_news(self._wire):
+                self._pause = _QUICKEST_LOOK
+                break
+            if not is_alive or time.monotonic() >= deadline:
+                break
+            time.sleep(self._pause)
+            self._pause = min(self._pause * 1.5, _SLOWEST_LOOK)
+        return {"is_alive": is_alive, "is_there": os.path.isdir(self._node)}
+
+    def list_changes(self, request: dict[str, Any], data: bytes) -> dict[str, Any]:
+        return {"files": folders.changed_files(self._project)}
+
+    def send_files(self, request: dict[str, Any], data: bytes) -> None:
+        for path in request["paths"]:
+            try:
+                with open(f"{self._project}/code/{path}", "rb") as file:
+                    status = os.fstat(file.fileno())
+                    while file.tell() < status.st_size and (piece := file.read(PIECE)):
+                        self._wire.send("piece", piece, path=path)
+            except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+                self._wire.send("end", path=path, problem=error.strerror)
+            else:
+                self._wire.send("end", path=path, problem=None, mode=status.st_mode & 0o777)
+
+    def remove(self, request: dict[str, Any], data: bytes) -> None:
+        if self._living_launcher() is None:
+            folders.remove_node(self._run, self._node)
+
+    def _living_launcher(self) -> int | None:
+        if self._launcher:
+            return self._launcher.pid if self._launcher.poll() is None else None
+        with suppress(FileNotFoundError), open(f"{self._node}/pid") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return int(lock.read() or 0)
+        return None
+
+
+def serve() -> None:
+    wire = Wire(0, 1, 60)
+    with suppress(EOFError, TimeoutError):
+        wire.send("ready")
+        hello, _ = wire.receive()
+        wire.timeout = hello["timeout"]
+        agent = Agent(wire, hello)
+        while True:
+            request, data = wire.receive()
+            wire.timeout = request.get("timeout", wire.timeout)
+            try:
+                wire.send("done", **getattr(agent, request["kind"])(request, data) or {})
+            except TimeoutError:
+                raise
+            except OSError as error:
+                wire.send(
+                    "failed", why=f"{error.filename}: {error.strerror}" if error.filename else str(error)
+                )

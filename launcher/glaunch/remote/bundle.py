@@ -1,0 +1,139 @@
+"""The bundle: what a machine without this one's files needs to run the job."""
+
+import gzip
+import io
+import os
+import tarfile
+from collections.abc import Mapping
+from functools import cached_property
+
+from glaunch.config.job import Job
+from glaunch.config.resolve import is_plugin_file
+from glaunch.errors import NOT_FOUND, GlaunchError, UsageError, reason
+from glaunch.plan import preflight
+from glaunch.registry.registry import Registry
+from glaunch.registry.source import Source
+from glaunch.remote.node import RUNTIME
+from glaunch.remote.order import travelling_sources
+from glaunch.remote.project_files import code_files, repository_of
+from glaunch.remote.runtime import plugin_file_path, runtime_files
+
+
+class Bundle:
+    """Made by `Launch.bundle`, which only lists the files. They are read when an archive is first asked for."""
+
+    root: str
+    """The folder here whose files are shipped."""
+    workdir: str
+    """Where the job starts, counted from `root`."""
+    files: Mapping[str, int]
+    """The code: each path from `root`, with its size."""
+
+    def __init__(self, job: Job, registry: Registry, *, has_code: bool) -> None:
+        self._job, self._has_code = job, has_code
+        self._sources = travelling_sources(job, registry)
+        self._others = [source for source in registry.sources if source not in self._sources]
+        script = _local_script(job) if has_code else None
+        self.root = _root(job, script) if has_code else os.getcwd()
+        self.workdir = os.path.relpath(os.getcwd(), self.root) if _holds(self.root, os.getcwd()) else "."
+        files = code_files(self.root, job.code_size) if has_code else {}
+        if script and _holds(self.root, script) and os.path.isfile(script):
+            files.setdefault(os.path.relpath(script, self.root), os.path.getsize(script))
+        self.files = files
+
+    @cached_property
+    def code(self) -> bytes:
+        """`files` as a tar.gz."""
+        return _archive({name: os.path.join(self.root, name) for name in self.files}, self.root)
+
+    @cached_property
+    def runtime(self) -> bytes:
+        """glaunch and the plugins in use as a tar.gz, the same for the same files. Python runs the unpacked folder."""
+        return _archive(runtime_files(self._sources, self._others), None)
+
+    def moved_paths(self) -> dict[str, str]:
+        """The job's settings that name something under `root`, counted from `workdir`."""
+        job, start = self._job, os.path.join(self.root, self.workdir)
+        paths = {"script": _local_script(job), "log_dir": job.log_dir and os.path.abspath(job.log_dir)}
+        moved = {
+            key: os.path.relpath(path, start)
+            for key, path in paths.items()
+            if path and self._has_code and _holds(self.root, path)
+        }
+        if "script" in moved and job.no_python and os.sep not in moved["script"]:
+            moved["script"] = f"./{moved['script']}"
+        return moved
+
+    def moved_source(self, source: Source) -> Source:
+        is_file = is_plugin_file(source.target)
+        return source._replace(target=f"{RUNTIME}/deps/{plugin_file_path(source)}") if is_file else source
+
+
+def _holds(folder: str, path: str) -> bool:
+    return os.path.commonpath([folder, path]) == folder
+
+
+def _local_script(job: Job) -> str | None:
+    """The script's path here, unless it is a module, a command on PATH, or a file that only the host has."""
+    is_named = (job.module and not job.run_path) or (job.no_python and os.sep not in job.script)
+    if (
+        is_named
+        or "local_rank" in job.script
+        or (os.path.isabs(job.script) and not os.path.exists(job.script))
+    ):
+        return None
+    if not os.path.exists(job.script):
+        preflight.check_script(job, job.script, os.environ)
+        raise GlaunchError(f"{job.script} does not exist. Check the path.", exit_code=NOT_FOUND)
+    return os.path.abspath(job.script)
+
+
+def _root(job: Job, script: str | None) -> str:
+    root = os.path.abspath(job.code or os.curdir)
+    if not os.path.isdir(root):
+        raise UsageError(f"--code {job.code} is not a folder. Name the one that holds the project.")
+    if script and not _holds(root, script):
+        common, repository = os.path.commonpath([root, script]), repository_of(root)
+        if not job.code and repository and _holds(repository, common):
+            return common
+        if not os.path.isabs(job.script):
+            raise UsageError(
+                f"the script {job.script} is outside {root}, which is shipped. Name a folder with --code."
+            )
+    return root
+
+
+def _archive(files: Mapping[str, str | bytes], root: str | None) -> bytes:
+    """With `root` it is code, whose links and times are kept."""
+    buffer = io.BytesIO()
+    with (
+        gzip.GzipFile(fileobj=buffer, mode="wb", compresslevel=4 if root else 6, mtime=0) as packed,
+        tarfile.open(fileobj=packed, mode="w") as archive,
+    ):
+        for name, source in files.items():
+            try:
+                _add(archive, tarfile.TarInfo(name), source, root)
+            except OSError as error:
+                raise UsageError(
+                    f"cannot read {source!s}: {reason(error)}. List it in .glaunchignore."
+                ) from None
+    return buffer.getvalue()
+
+
+def _add(archive: tarfile.TarFile, entry: tarfile.TarInfo, source: str | bytes, root: str | None) -> None:
+    if isinstance(source, str) and root and os.path.islink(source):
+        entry.type, entry.linkname = tarfile.SYMTYPE, os.readlink(source)
+        if os.path.isabs(entry.linkname) and _holds(root, entry.linkname):
+            entry.linkname = os.path.relpath(entry.linkname, os.path.dirname(source))
+        archive.addfile(entry)
+        return
+    if isinstance(source, str):
+        with open(source, "rb") as file:
+            status = os.fstat(file.fileno())
+            source = file.read()
+        entry.mode, entry.mtime = (
+            status.st_mode & 0o777 if root else 0o644,
+            int(status.st_mtime) if root else 0,
+        )
+    entry.size = len(source)
+    archive.addfile(entry, io.BytesIO(source))

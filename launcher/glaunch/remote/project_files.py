@@ -1,0 +1,126 @@
+"""Which of a project's files are its code."""
+
+import os
+import stat
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+from glaunch.encoding import decoded
+from glaunch.errors import UsageError, reason
+from glaunch.messages import size_text
+from glaunch.runs.storage import state_folder
+
+MOST_FILES = 100_000
+_IGNORE_FILES = (".gitignore", ".glaunchignore")
+_NEVER = frozenset({".git", ".hg", ".svn", "__pycache__", ".mypy_cache", ".ruff_cache", ".pytest_cache"})
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_NAMED = 5
+
+
+class _Rules(NamedTuple):
+    folder: str
+    spec: GitIgnoreSpec
+
+
+def code_files(root: str, limit: int) -> dict[str, int]:
+    """Each file's path from `root`, with its size. A link counts as itself, wherever it leads."""
+    files: dict[str, int] = {}
+    for path, size in _walk(root, _inherited_rules(root)):
+        files[os.path.relpath(path, root)] = size
+        if len(files) > MOST_FILES:
+            raise _too_much(root, f"more than {MOST_FILES:,} files", files, by_count=True)
+    if (total := sum(files.values())) > limit:
+        raise _too_much(
+            root, f"{size_text(total)}, more than --code-size ({size_text(limit)})", files, by_count=False
+        )
+    return files
+
+
+def patterns(lines: Sequence[str]) -> GitIgnoreSpec:
+    """A line that is no pattern is passed over, as git does."""
+    usable = []
+    for line in lines:
+        with suppress(ValueError):
+            GitIgnoreSpec.from_lines([line])
+            usable.append(line)
+    return GitIgnoreSpec.from_lines(usable)
+
+
+def repository_of(folder: str) -> str | None:
+    while not os.path.exists(os.path.join(folder, ".git")):
+        if folder == (parent := os.path.dirname(folder)):
+            return None
+        folder = parent
+    return folder
+
+
+def _inherited_rules(root: str) -> list[_Rules]:
+    if not (top := repository_of(root)):
+        return []
+    rules = _read_rules(top, [".git/info/exclude"])
+    above = [os.path.dirname(root)] if root != top else []
+    while above and above[-1] != top:
+        above.append(os.path.dirname(above[-1]))
+    for folder in reversed(above):
+        rules += _read_rules(folder, _IGNORE_FILES)
+    # A folder that the user chose to ship from is not emptied by a rule that ignores it as a whole.
+    return [] if root != top and _is_ignored(root, True, rules) else rules
+
+
+def _read_rules(folder: str, names: Sequence[str]) -> list[_Rules]:
+    rules = []
+    for name in names:
+        with suppress(OSError, UnicodeError), open(os.path.join(folder, name), "rb") as file:
+            rules.append(_Rules(folder, patterns(decoded(file.read(1 << 20)).split("\n"))))
+    return rules
+
+
+def _is_ignored(path: str, is_folder: bool, rules: list[_Rules]) -> bool:
+    for folder, spec in reversed(rules):
+        verdict = spec.check_file(path[len(folder.rstrip("/")) + 1 :] + "/" * is_folder).include
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _walk(folder: str, rules: list[_Rules]) -> Iterator[tuple[str, int]]:
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise UsageError(f"cannot read {folder}: {reason(error)}. List it in .glaunchignore.") from None
+    rules = rules + _read_rules(folder, [entry.name for entry in entries if entry.name in _IGNORE_FILES])
+    for entry in entries:
+        is_folder = entry.is_dir(follow_symlinks=False)
+        if entry.name in _NEVER or _is_ignored(entry.path, is_folder, rules):
+            continue
+        if not is_folder:
+            status = entry.stat(follow_symlinks=False)
+            if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+                yield entry.path, status.st_size
+        elif entry.path != state_folder() and not any(
+            os.path.exists(os.path.join(entry.path, mark)) for mark in _ENVIRONMENT_MARKS
+        ):
+            yield from _walk(entry.path, rules)
+
+
+def _too_much(root: str, amount: str, files: dict[str, int], *, by_count: bool) -> UsageError:
+    folders: Counter[str] = Counter()
+    for path, size in files.items():
+        folders[path.partition("/")[0] + "/" * ("/" in path)] += 1 if by_count else size
+    largest = Counter(files).most_common(_NAMED)
+    # Single files are named if they are the trouble; otherwise the folders that hold the many small ones.
+    is_by_file = not by_count and sum(size for _, size in largest) * 2 > sum(files.values())
+    named = largest if is_by_file else folders.most_common(_NAMED)
+    listing = ", ".join(
+        f"{path} ({f'{count:,}' if by_count else size_text(count)})"
+        for path, count in named
+        if count * 50 >= named[0][1]
+    )
+    return UsageError(
+        f"the code to ship from {root} is {amount}. The largest: {listing}. List what is not code in .gitignore or "
+        ".glaunchignore" + ("." if by_count else ", or raise --code-size.")
+    )

@@ -1,0 +1,138 @@
+"""A machine that the system's OpenSSH client reaches."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import IO
+
+from glaunch.errors import GlaunchError, reason
+from glaunch.runs.storage import state_folder
+
+# Whatever the login shell is, it can run this. Everything else goes through standard input.
+SHELL = "exec sh -c 'command -v bash >/dev/null && exec bash -s; exec sh -s'"
+_PASSWORD = "GLAUNCH_SSH_PASSWORD"
+_ASKPASS = f'#!/bin/sh\nprintf "%s\\n" "${_PASSWORD}"\n'
+_ADVICE = {
+    "IDENTIFICATION HAS CHANGED": "Its host key has changed. If that is expected, drop the old one with ssh-keygen -R.",
+    "Host key verification failed": "Its host key is not known yet: log in once with ssh, and check it.",
+    "Permission denied": "glaunch cannot ask for a password or passphrase: use ssh-copy-id and ssh-add.",
+    "Could not resolve": "Check its name.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SshHost:
+    name: str
+    """As `ssh` takes it, so also an alias from `~/.ssh/config`."""
+    user: str | None = None
+    port: int | None = None
+    slots: int | None = None
+    """Its number of workers, unless the user gave one."""
+    config: str | None = None
+    """As for `ssh -F`."""
+    options: Sequence[str] = ()
+    """As for `ssh -o`."""
+    password: str | None = field(default=None, repr=False)
+    setup: str = ""
+    """Shell commands that run first, such as `conda activate train`."""
+    python: Sequence[str] = ("python3", "python", *(f"python3.{minor}" for minor in range(14, 9, -1)))
+    """The first of these that is 3.10 or newer runs glaunch, and the workers unless `--python` is given."""
+    folder: str = "~/.cache/glaunch"
+    """Where runs are unpacked."""
+
+    def __str__(self) -> str:
+        name = f"[{self.name}]" if ":" in self.name and self.port else self.name
+        return f"{self.user + '@' if self.user else ''}{name}{f':{self.port}' if self.port else ''}"
+
+    def command(self, timeout: float = 30) -> list[str]:
+        """The words of `ssh` up to the host. `timeout` is how long the host may stay silent."""
+        login = ["BatchMode=yes"]
+        if self.password is not None:
+            login = [
+                "BatchMode=no",
+                "NumberOfPasswordPrompts=1",
+                "PreferredAuthentications=password,keyboard-interactive",
+            ]
+        # Of two values for one option, ssh takes the first.
+        options = [
+            *self.options,
+            *login,
+            f"ConnectTimeout={max(round(timeout), 1)}",
+            f"ServerAliveInterval={max(round(timeout / 3), 1)}",
+            "ServerAliveCountMax=3",
+            "ClearAllForwardings=yes",
+            "RemoteCommand=none",
+        ]
+        return [
+            "ssh",
+            *(["-F", self.config] if self.config else []),
+            *(word for option in options for word in ("-o", option)),
+            *(["-p", str(self.port)] if self.port else []),
+            *(["-l", self.user] if self.user else []),
+            "--",
+            self.name,
+        ]
+
+    def environment(self) -> dict[str, str]:
+        """For `command`. A password is only here, which no other user can read."""
+        if self.password is None:
+            return dict(os.environ)
+        asking = {"SSH_ASKPASS": _askpass(), "SSH_ASKPASS_REQUIRE": "force", _PASSWORD: self.password}
+        return {"DISPLAY": ":0", **os.environ, **asking}
+
+    def run(self, script: str, timeout: float = 60) -> subprocess.CompletedProcess[str]:
+        """Run shell commands there, without `setup`. Failing to reach the host in time raises `GlaunchError`."""
+        with open_shell(self, min(timeout, 30), subprocess.PIPE) as shell:
+            try:
+                streams = shell.communicate(f"{{\n{script}\n}} </dev/null; exit\n".encode(), timeout)
+            except subprocess.TimeoutExpired:
+                raise GlaunchError(f"{self} did not finish within {timeout:g} s.") from None
+            finally:
+                shell.kill()
+        output, errors = (stream.decode(errors="replace") for stream in streams)
+        if shell.returncode == 255:
+            raise GlaunchError(unreachable(self, errors))
+        return subprocess.CompletedProcess(shell.args, shell.returncode, output, errors)
+
+
+def shell_command(host: SshHost, timeout: float) -> list[str]:
+    program, *words = host.command(timeout)
+    return [program, "-T", *words, SHELL]
+
+
+def open_shell(host: SshHost, timeout: float, errors: int | IO[bytes]) -> subprocess.Popen[bytes]:
+    try:
+        # In its own session it has no terminal to prompt on, and Ctrl-C leaves it for the clean-up to use.
+        return subprocess.Popen(
+            shell_command(host, timeout),
+            env=host.environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise GlaunchError(f"cannot run ssh: {reason(error)}. Is the OpenSSH client installed?") from None
+
+
+def unreachable(host: SshHost, errors: str) -> str:
+    lines = [line for line in map(str.strip, errors.splitlines()) if line]
+    said = lines[-1].removeprefix("ssh: ").rstrip(".") if lines else "the connection closed"
+    advice = next(
+        (text for sign, text in _ADVICE.items() if sign in errors),
+        "Check that it is up, and try it with ssh.",
+    )
+    return f"cannot reach {host}: {said}." + ("" if host.password else f" {advice}")
+
+
+def _askpass() -> str:
+    if not os.access(path := f"{state_folder()}/askpass", os.X_OK):
+        os.makedirs(state_folder(), 0o700, exist_ok=True)
+        fd, partial = tempfile.mkstemp(dir=state_folder())
+        with open(fd, "w") as file:
+            file.write(_ASKPASS)
+        os.chmod(partial, 0o700)
+        os.replace(partial, path)
+    return path

@@ -1,0 +1,315 @@
+"""A run on hosts that SSH reaches: starting it, following it, and everything that a later command does."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from glaunch import messages
+from glaunch.cluster import Cluster
+from glaunch.errors import LAUNCHER_FAILED, GlaunchError
+from glaunch.provider import Launch
+from glaunch.remote.bundle import Bundle
+from glaunch.remote.fetching import Fetch, Fetched
+from glaunch.remote.ssh_host import SshHost, shell_command
+from glaunch.remote.ssh_node import SshNode, link_timeout
+from glaunch.rendezvous.addresses import is_loopback
+from glaunch.runs.log_reader import LogChunk
+from glaunch.runs.outcome import Outcome
+from glaunch.runs.run import Run, stored
+from glaunch.supervise.file_limit import raise_file_limit
+
+_AT_ONCE = 64
+_STOPPING_MARGIN = 45.0
+_NAMED = 5
+
+
+class SshRun(ExitStack):
+    """Use it in a `with` block, which ends its connections. Node N is on `hosts[N]`.
+
+    Each node's record is copied into the run's, so what has been seen once can be read without the hosts.
+    """
+
+    def __init__(self, run: Run, hosts: Sequence[SshHost]) -> None:
+        super().__init__()
+        self._run, self._settings = run, stored(run)["settings"]
+        self._nodes = [SshNode(run, index, host) for index, host in enumerate(hosts)]
+        raise_file_limit(0, 4 * len(hosts))
+        for node in self._nodes:
+            self.callback(node.close)
+
+    def __enter__(self) -> "SshRun":
+        return self
+
+    @staticmethod
+    def describe(launch: Launch, bundle: Bundle, hosts: Sequence[SshHost]) -> dict[str, Any]:
+        """The details of a `Request`."""
+        timeout = link_timeout(launch.job.node_timeout)
+        return {
+            "hosts": list(map(str, hosts)),
+            "ships": {"from": bundle.root, "files": len(bundle.files), "bytes": sum(bundle.files.values())},
+            "into": f"{hosts[0].folder}/{launch.run_id}/project/code",
+            "runs": [launch.job.script, *launch.job.args],
+            "env": dict(launch.job.env),
+            "sends_on_input": list(launch.job.secret),
+            **{f"node_{index}_command": shell_command(host, timeout) for index, host in enumerate(hosts)},
+        }
+
+    def start(self, launch: Launch, bundle: Bundle, *, outlives_link: bool = False, **settings: Any) -> None:
+        """Ship the bundle to every host, then start them all. If one cannot be reached, none starts.
+
+        The job ends with this process or its connections, unless it is detached or `outlives_link`.
+        `settings` replace the job's.
+        """
+        runtime, code = bundle.runtime, bundle.code
+        self._run.remember(code_folder=bundle.root, workdir=bundle.workdir)
+
+        def ship(node: SshNode) -> None:
+            node.connection.ask("place_runtime", runtime)
+            node.connection.ask("place_code", code)
+
+        def begin(node: SshNode) -> None:
+            node.connection.ask("start", orders[node], workdir=bundle.workdir)
+            node.is_alive, node.is_on_lifeline = True, is_tied
+
+        is_tied = not (outlives_link or launch.job.detach)
+        try:
+            self._on_all(ship)
+        except GlaunchError:
+            self._on_each(
+                [node for node in self._nodes if node.about], lambda node: node.connection.ask("remove")
+            )
+            raise
+        self._run.remember(remote_folder=f"{self._nodes[0].about['folder']}/project/code")
+        orders = {node: self._order(launch, bundle, node, is_tied, settings).encode() for node in self._nodes}
+        try:
+            self._on_all(begin)
+        except GlaunchError:
+            self.stop()
+            raise
+
+    def follow(self, launch: Launch) -> Outcome:
+        """Show the output until the job ends, or for a detached one until it runs.
+
+        On `KeyboardInterrupt` the job is stopped first. A host that cannot be reached again raises `GlaunchError`.
+        """
+        interrupts: list[KeyboardInterrupt] = []
+        with self._syncing() as wait, _not_suspended(any(node.is_on_lifeline for node in self._nodes)):
+
+            def goes_on(pause: float) -> bool:
+                try:
+                    is_on = wait(pause)
+                except KeyboardInterrupt as interrupt:
+                    if interrupts:
+                        raise
+                    interrupts.append(interrupt)
+                    messages.note("stopping the job. Press Ctrl-C again to leave without waiting.")
+                    self._ask_to_stop()
+                    return True
+                self._stop_if_doomed()
+                return is_on and not (launch.job.detach and not interrupts and self._has_begun())
+
+            try:
+                launch.follow(goes_on)
+            except KeyboardInterrupt:
+                if not interrupts:
+                    self._ask_to_stop()
+                    self._await_end(wait)
+                raise
+        if interrupts:
+            raise interrupts[0]
+        if launch.job.detach and any(node.is_alive and not node.problem for node in self._nodes):
+            return Outcome(run_id=self._run.id, status="running", exit_code=0)
+        if not (outcome := self._run.outcome_of_nodes()) or outcome.status == "stopped":
+            self._raise([node.problem for node in self._nodes if node.problem and node.is_alive])
+        return outcome or self._vanished()
+
+    def outcome(self) -> Outcome | None:
+        """`None` while the job runs. Otherwise the run is concluded."""
+        problems = self._on_each(self._nodes, SshNode.sync)
+        if any(node.is_alive for node in self._nodes):
+            return None
+        if not (outcome := self._run.outcome_of_nodes()):
+            self._raise(problems)
+        self._run.conclude(outcome := outcome or self._vanished())
+        return outcome
+
+    def logs(self, ranks: Collection[int] | None, follow: bool) -> Iterator[LogChunk]:
+        """What was copied earlier is given even if a host cannot be reached."""
+        for problem in self._on_each(self._nodes, SshNode.sync):
+            messages.warn(f"{problem} Its logs may be incomplete.")
+        if not follow:
+            yield from self._run.read_logs(ranks)
+            return
+        with self._syncing() as wait:
+            yield from self._run.read_logs(ranks, wait)
+
+    def stop(self) -> None:
+        """End the job and wait until it has ended. The run is then concluded."""
+        self._ask_to_stop()
+        with self._syncing() as wait:
+            self._await_end(wait)
+        if outcome := self._run.outcome_of_nodes():
+            self._run.conclude(outcome)
+        self._raise([node.problem for node in self._nodes if node.problem and node.is_alive is not False])
+
+    def fetch(self, globs: Sequence[str] = ()) -> Fetched:
+        """Bring back what `globs` name, else what `--fetch` did, else all that changed up to `--fetch-size`."""
+        facts = self._run.facts
+        fetch = Fetch(self._run, facts["code_folder"], facts["workdir"], globs)
+        listings = {}
+
+        def look(node: SshNode) -> None:
+            node.sync()
+            listings[node] = node.connection.ask("list_changes")["files"]
+
+        reachable = [node for node in self._nodes if not (node.problem and node.is_alive)]
+        problems = [
+            *self._on_each(reachable, look),
+            *(node.problem for node in self._nodes if node not in reachable),
+        ]
+        fetch.fetched.problems += map(str, problems)
+        fetch.choose({node: listings[node] for node in self._nodes if node in listings})
+        try:
+            self._on_all(fetch.copy_from)
+        finally:
+            fetch.finish()
+        return fetch.fetched
+
+    def remove(self) -> bool:
+        """Remove the run's files from the hosts, if it has ended. True if they are gone."""
+        if any(node.is_alive is not False for node in self._nodes):
+            return False
+        return not self._on_each(self._nodes, lambda node: node.connection.ask("remove"))
+
+    def _order(
+        self, launch: Launch, bundle: Bundle, node: SshNode, is_tied: bool, settings: dict[str, Any]
+    ) -> str:
+        first = self._nodes[0].about
+        # The address at which SSH reached node 0 is a real interface's, unless a tunnel or its own client did.
+        address = first["address"]
+        if not address or is_loopback(address):
+            is_one_machine = all(other.about["host"] == first["host"] for other in self._nodes)
+            address = "127.0.0.1" if is_one_machine else first["host"]
+        cluster = Cluster(
+            name="SSH",
+            nodes=len(self._nodes),
+            node_rank=node.index,
+            master_addr=address,
+            master_port=first["free_port"],
+            job_id=self._run.id,
+        )
+        if node.host.slots and "nproc_per_node" not in launch.given:
+            settings = {"nproc_per_node": node.host.slots, **settings}
+        record = f"{node.about['folder']}/node-{node.index}/record"
+        return launch.order(
+            bundle=bundle, cluster=cluster, record=record, is_quiet=True, has_lifeline=is_tied, **settings
+        )
+
+    def _on_each(self, nodes: Sequence[SshNode], action: Callable[[SshNode], object]) -> list[GlaunchError]:
+        """In parallel. Gives the errors."""
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            futures = [pool.submit(action, node) for node in nodes]
+            try:
+                errors = [future.exception() for future in futures]
+            except KeyboardInterrupt:
+                for node in nodes:
+                    node.abort()
+                raise
+        for error in errors:
+            if error and not isinstance(error, GlaunchError):
+                raise error
+        return [error for error in errors if isinstance(error, GlaunchError)]
+
+    def _on_all(self, action: Callable[[SshNode], object]) -> None:
+        self._raise(self._on_each(self._nodes, action))
+
+    @staticmethod
+    def _raise(errors: Sequence[GlaunchError]) -> None:
+        if errors:
+            more = [f"{len(errors) - _NAMED} more hosts failed."] * (len(errors) > _NAMED)
+            raise GlaunchError("\n  ".join([*map(str, errors[:_NAMED]), *more]))
+
+    @contextmanager
+    def _syncing(self) -> Iterator[Callable[[float], bool]]:
+        """Gives a function that waits up to so many seconds for news, and says whether more may come."""
+        halt, news = threading.Event(), threading.Event()
+        active = set(self._nodes)
+
+        def keep_in_sync(node: SshNode) -> None:
+            try:
+                node.keep_in_sync(halt, news)
+            except GlaunchError as error:
+                node.problem = error
+            finally:
+                active.remove(node)
+                news.set()
+
+        def wait(pause: float) -> bool:
+            if active:
+                news.wait(pause)
+                news.clear()
+            return bool(active)
+
+        threads = {
+            node: threading.Thread(target=keep_in_sync, args=(node,), daemon=True) for node in self._nodes
+        }
+        for thread in threads.values():
+            thread.start()
+        try:
+            yield wait
+        finally:
+            halt.set()
+            deadline = time.monotonic() + 2
+            for node, thread in threads.items():
+                thread.join(max(deadline - time.monotonic(), 0))
+                if thread.is_alive():
+                    node.abort()
+                    thread.join()
+
+    def _ask_to_stop(self) -> None:
+        for node in self._nodes:
+            node.is_to_stop = True
+
+    def _await_end(self, wait: Callable[[float], bool]) -> None:
+        deadline = time.monotonic() + (patience := self._settings["shutdown_timeout"] + _STOPPING_MARGIN)
+        while wait(0.25):
+            if time.monotonic() > deadline:
+                hosts = ", ".join(str(node.host) for node in self._nodes if node.is_alive is not False)
+                raise GlaunchError(f"run {self._run.id} has not ended on {hosts} after {patience:g} s.")
+
+    def _has_begun(self) -> bool:
+        return all(
+            (node.record or {}).get("attempts") or node.is_alive is False for node in self._nodes
+        ) and not any(node.is_to_stop for node in self._nodes)
+
+    def _stop_if_doomed(self) -> None:
+        """Nodes that have met learn of each other's end. One that ends before that would be waited for."""
+        fewest, most = self._settings["nnodes"]
+        for node in self._nodes[:1] if fewest < most else self._nodes:
+            is_gone = node.is_alive is False or (node.problem and node.is_on_lifeline)
+            if is_gone and not node.is_to_stop and not (node.record or {}).get("attempts"):
+                self._ask_to_stop()
+
+    def _vanished(self) -> Outcome:
+        hosts = ", ".join(str(node.host) for node in self._nodes[:_NAMED])
+        messages.error(
+            f"glaunch ended on {hosts} without an outcome: it was killed, or the machine restarted."
+        )
+        return Outcome(run_id=self._run.id, status="failed", exit_code=LAUNCHER_FAILED)
+
+
+@contextmanager
+def _not_suspended(is_needed: bool) -> Iterator[None]:
+    """The hosts would take the silence for a lost link, and end the job."""
+
+    def refuse(number: int, frame: object) -> None:
+        messages.note("suspending glaunch would end the job. To leave a job running, start it with --detach.")
+
+    with ExitStack() as stack:
+        if is_needed and threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, refuse))
+        yield

@@ -1,0 +1,229 @@
+"""Meeting through one of torch's rendezvous backends, which a child process drives.
+
+torch settles who is in the job. If all of them are glaunch, they then meet as in a static rendezvous, on the
+master port, and go back to torch only when a node joins or leaves. With torchrun among them, they follow its ways.
+"""
+
+import json
+import os
+import subprocess
+from contextlib import suppress
+from typing import Any
+
+from glaunch import messages
+from glaunch.config.job import Job
+from glaunch.errors import CANNOT_RUN, LAUNCHER_FAILED, GlaunchError, reason
+from glaunch.plan.command import interpreter
+from glaunch.plan.meeting import Meeting
+from glaunch.rendezvous import addresses
+from glaunch.rendezvous.hub import Hub
+from glaunch.rendezvous.member import Member
+from glaunch.rendezvous.peers import Judge, NotNeededError, Peers, Report, Verdict
+from glaunch.rendezvous.seat import Seat
+from glaunch.rendezvous.waiting import Wait
+from glaunch.supervise.watch import Watch
+
+_DRIVER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker", "torch_rendezvous.py")
+_JOINING = "a node wants to join."
+_CLOSING_TIMEOUT = 3.0
+_EXIT_BARRIER = 310.0
+_MEETING_AFTER_ROUND = 30.0
+
+
+class Elastic(Peers):
+    def __init__(self, job: Job, seat: Seat, watch: Watch, avoid: list[int]) -> None:
+        super().__init__(seat.meeting, avoid)
+        self._job, self._seat, self._watch = job, seat, watch
+        self._group: Peers | None = None
+        self._round: dict[str, Any] = {}
+        self._absent: list[int] | None = None
+        self._heard: dict[str, dict[str, Any]] = {}
+        self._unread = b""
+        self._driver = _start_driver(job, seat)
+        assert self._driver.stdout is not None
+        self._answers = self._driver.stdout.fileno()
+        watch.listen(self._answers, self._receive)
+
+    @property
+    def alarm(self) -> str | None:  # type: ignore[override]
+        if self._group and self._group.alarm:
+            return self._group.alarm
+        if not self._group and "error" in self._heard:
+            return self._trouble()
+        return _JOINING if "joiner" in self._heard else None
+
+    def meet(self) -> Meeting:
+        if not self._group or self._absent is not None:
+            self._join_round()
+            if not self._group:
+                return self._with_torchrun()
+        self._group.restarts = self.restarts
+        meeting = self._group.meet()
+        self.restarts = self._group.restarts
+        return meeting
+
+    def raise_alarm(self, why: str) -> None:
+        if self._group:
+            self._group.raise_alarm(why)
+
+    def settle(self, report: Report, judge: Judge) -> Verdict:
+        if report.status == "aborted" and self.alarm == _JOINING:
+            report = report._replace(status="grown", text=_JOINING)
+        verdict = self._settle_in_group(report, judge) if self._group else self._settle_alone(report, judge)
+        self._absent = None if verdict.absent is None else list(verdict.absent)
+        # A node that is stopped only leaves. Otherwise the job is over, also for nodes that wait to join.
+        if not verdict.goes_on and self.decides and not (self._watch.is_ending or verdict.absent):
+            self._ask("close", "closed", _CLOSING_TIMEOUT)
+        return verdict
+
+    def close(self, why: str | None = None) -> None:
+        if self._group:
+            self._group.close(why)
+        self._watch.forget(self._answers)
+        self._driver.kill()
+        with suppress(OSError), self._driver:
+            pass
+        super().close()
+
+    def _join_round(self) -> None:
+        if self._group:
+            self._group.close()
+        self._group = None
+        self._heard = {kind: said for kind, said in self._heard.items() if kind == "error"}
+        offer = {"port": self._hold(None)}
+        self._tell("join", offer=offer, absent=self._absent if self._round.get("offers") else None)
+        wait = Wait(self._watch, self._seat.join_timeout, self._describe, is_silent=False)
+        wait.until(lambda: "round" in self._heard or "error" in self._heard)
+        if "round" not in self._heard:
+            raise NotNeededError if self._heard["error"].get("is_spare") else GlaunchError(self._trouble())
+        joined = self._round = self._heard["round"]
+        self._absent = None
+        messages.trace(f"rendezvous: node {joined['node_rank']} of {joined['nodes']}")
+        if offers := joined["offers"]:
+            meeting = self._placed(joined["address"], offers[0]["port"])
+            seat = self._seat._replace(
+                meeting=meeting,
+                position=meeting.node_rank,
+                size=meeting.nodes,
+                join_timeout=min(self._seat.join_timeout, _MEETING_AFTER_ROUND),
+            )
+            self._group = (
+                Member(seat, self._watch) if seat.position else Hub(seat, self._watch, holds_port=False)
+            )
+
+    def _placed(self, address: str, port: int) -> Meeting:
+        joined = self._round
+        ranks, role_ranks = tuple(joined["ranks"]), tuple(joined["role_ranks"])
+        return self._meeting._replace(
+            node_rank=joined["node_rank"],
+            nodes=joined["nodes"],
+            address=address,
+            port=port,
+            ranks=ranks,
+            role_ranks=None if role_ranks == ranks else role_ranks,
+        )
+
+    def _with_torchrun(self) -> Meeting:
+        return self._placed(self._round["address"], self._round["port"])._replace(
+            interface=addresses.interface_towards(self._job.local_addr or self._meeting.address),
+            has_agent_store=self._round["has_agent_store"],
+        )
+
+    def _settle_in_group(self, report: Report, judge: Judge) -> Verdict:
+        assert self._group is not None
+        # No one can meet again without the node that has torch's store.
+        vital = {index for index, offer in enumerate(self._round["offers"]) if offer["has_store"]}
+
+        def marked(found: Report) -> Report:
+            is_leaving = found.status in ("lost", "stopped") and found.node in vital
+            return found._replace(is_final=True) if is_leaving else found
+
+        verdict = self._group.settle(report, lambda reports: judge([marked(found) for found in reports]))
+        self.decides = self._group.decides
+        return verdict
+
+    def _settle_alone(self, report: Report, judge: Judge) -> Verdict:
+        self.decides = True
+        if report.status == "aborted":
+            report = Report(
+                report.node, report.host, "failed", LAUNCHER_FAILED, self._trouble(), is_final=True
+            )
+        elif report.status == "succeeded":
+            self._ask("finish", "finished", _EXIT_BARRIER)
+        verdict = judge([report])
+        return verdict._replace(absent=()) if verdict.goes_on else verdict
+
+    def _describe(self) -> str:
+        fewest, most = self._job.nnodes
+        place = (
+            self._seat.endpoint if self._meeting.port else self._job.rdzv_endpoint or self._job.rdzv_backend
+        )
+        news = self._heard.get("waiting", {})
+        if (present := news.get("present")) is None:
+            return f"waiting at {place} ({news.get('why', 'starting torch')})"
+        if news["is_full"]:
+            return f"the job at {place} has its {most} nodes; waiting for a free place"
+        last_call = ", then starting without the rest" if fewest <= present < most else ""
+        return f"{present} of {most} nodes; waiting at {place}{last_call}"
+
+    def _trouble(self) -> str:
+        return f"the {self._job.rdzv_backend} rendezvous failed: {self._heard['error']['why']}"
+
+    def _ask(self, kind: str, answer: str, timeout: float) -> None:
+        self._tell(kind)
+        self._watch.until(lambda: {answer, "error"} & self._heard.keys() or self._watch.is_ending, timeout)
+
+    def _tell(self, kind: str, **content: object) -> None:
+        _write(self._driver, {"kind": kind, **content})
+
+    def _receive(self) -> None:
+        if not (data := os.read(self._answers, 1 << 16)):
+            self._watch.forget(self._answers)
+            self._heard.setdefault("error", {"why": "its process ended. Add --verbose to see why."})
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in lines:
+            with suppress(ValueError, KeyError, TypeError):  # The interpreter's start-up files may print.
+                message = json.loads(line)
+                self._heard[message["kind"]] = message
+
+
+def _start_driver(job: Job, seat: Seat) -> subprocess.Popen[bytes]:
+    meeting = seat.meeting
+    own = job.local_addr or (addresses.address_towards(meeting.address) if meeting.port else None)
+    if own and addresses.is_loopback(own) and not job.local_addr:
+        own = meeting.address  # This is the endpoint, and the others know it by that name.
+    try:
+        driver = subprocess.Popen(
+            [interpreter(job), _DRIVER],
+            env={**os.environ, **job.env},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if job.verbose else subprocess.DEVNULL,
+            start_new_session=True,
+            bufsize=0,
+        )
+    except OSError as error:
+        raise GlaunchError(
+            f"cannot run {interpreter(job)}: {reason(error)}. Check --python.", exit_code=CANNOT_RUN
+        ) from None
+    settings = {
+        "backend": job.rdzv_backend,
+        "endpoint": seat.endpoint if meeting.port else job.rdzv_endpoint or "",
+        "target": [meeting.address, meeting.port] if meeting.port else None,
+        "is_own": bool(meeting.port) and addresses.is_own(meeting.address),
+        "name": meeting.name,
+        "nodes": job.nnodes,
+        "address": own or addresses.outward_address(),
+        # glaunch's own deadline comes first, and has the better message.
+        "conf": {**job.rdzv_conf, "join_timeout": str(int(seat.join_timeout) + 10)},
+        "role": job.role,
+        "workers": seat.workers,
+    }
+    _write(driver, settings)
+    return driver
+
+
+def _write(driver: subprocess.Popen[bytes], message: dict[str, Any]) -> None:
+    assert driver.stdin is not None
+    with suppress(OSError):  # Its end is noticed where its answers are read.
+        driver.stdin.write(json.dumps(message).encode() + b"\n")

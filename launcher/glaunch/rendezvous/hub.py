@@ -1,0 +1,220 @@
+"""Node 0 of a static rendezvous.
+
+It listens on the master port until all have come, then leaves the port to rank 0 and keeps the connections.
+"""
+
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate, islice
+
+from glaunch import messages
+from glaunch.errors import UsageError
+from glaunch.plan.meeting import Meeting
+from glaunch.plan.ports import listening_socket
+from glaunch.rendezvous import addresses, traces
+from glaunch.rendezvous.link import MEMBERS_LIMIT, PROTOCOL, Link, Message, is_proof, proof
+from glaunch.rendezvous.member import greeting_at
+from glaunch.rendezvous.peers import Judge, Peers, Report, Verdict, host_name
+from glaunch.rendezvous.seat import STOPPING_MARGIN, Seat
+from glaunch.rendezvous.waiting import Wait
+from glaunch.supervise.watch import Watch
+
+_MOST_STRANGERS = 1024
+_NAMES_SHOWN = 8
+
+
+class Hub(Peers):
+    def __init__(self, seat: Seat, watch: Watch, *, holds_port: bool = True) -> None:
+        super().__init__(seat.meeting)
+        self._seat, self._watch = seat, watch
+        self._strangers: dict[Link, str] = {}
+        """Each with the challenge that it was given."""
+        self._members: dict[Link, Message] = {}
+        self._present: dict[int, Link] = {}
+        self._reports: dict[int, Report] = {}
+        self._troubled: list[int] = []
+        self._conflict: str | None = None
+        self._seated: Meeting | None = None
+        self._identity = os.urandom(8).hex()
+        if holds_port:
+            self._hold(seat.meeting.port)
+
+    def meet(self) -> Meeting:
+        if self._seated is None:
+            self._gather()
+            self._seated = self._assign_ranks()
+        return self._seated
+
+    def raise_alarm(self, why: str) -> None:
+        self._sound(0, why)
+
+    def settle(self, report: Report, judge: Judge) -> Verdict:
+        seat, watch = self._seat, self._watch
+        self._file(report._replace(node=0))
+
+        def is_complete() -> bool:
+            return len(self._reports) == seat.size
+
+        # Others may have work left for any length of time. That they are alive is known all along.
+        watch.until(lambda: is_complete() or self._troubled or watch.is_ending)
+        if not is_complete() and not self._troubled:
+            status, code, text = watch.ending()
+            self._file(report._replace(node=0, status=status, exit_code=code, text=text))
+        watch.until(lambda: is_complete() or watch.is_impatient, seat.shutdown_timeout + STOPPING_MARGIN)
+        for link in [link for index, link in self._present.items() if index not in self._reports]:
+            link.close()
+            self._on_loss(link, "it did not stop its workers in time")
+        order = dict.fromkeys([*self._troubled, *sorted(self._reports)])
+        verdict = judge([self._reports[index] for index in order if index in self._reports])
+        for link in self._members:
+            link.send("verdict", verdict=verdict)
+        self.alarm, self._reports, self._troubled = None, {}, []
+        if verdict.absent is not None:
+            self._dismiss()
+        return verdict
+
+    def close(self, why: str | None = None) -> None:
+        for link in self._members if why else ():
+            link.send("leave", why=why)
+        self._dismiss()
+        super().close()
+
+    def _gather(self) -> None:
+        seat = self._seat
+        wait = Wait(self._watch, seat.join_timeout, self._describe, is_silent=False)
+        assert seat.meeting.port is not None
+        with listening_socket(seat.meeting.port) as listener:
+            self._watch.listen(listener.fileno(), lambda: self._accept(listener))
+            try:
+                told = 1
+                while not wait.until(lambda: self._conflict or len(self._members) == seat.size - 1, 1.0):
+                    self._look_for_rival(wait)
+                    if told != len(self._members) + 1:
+                        told = len(self._members) + 1
+                        for link in self._members:
+                            link.send("waiting", present=told)
+            finally:
+                self._watch.forget(listener.fileno())
+                while self._strangers:
+                    self._strangers.popitem()[0].close()
+        if self._conflict:
+            for link in self._members:
+                link.send("refused", why=self._conflict)
+            self._dismiss()
+            raise UsageError(self._conflict)
+
+    def _look_for_rival(self, wait: Wait) -> None:
+        """The master address can rightly be another's, such as a service that leads here."""
+        meeting = self._seat.meeting
+        if not self._members and not addresses.is_own(meeting.address):
+            greeting = greeting_at(self._seat, self._watch, wait)
+            if greeting and greeting.get("identity") != self._identity:
+                self._conflict = (
+                    f"two nodes claim --node-rank 0: this one, {host_name()}, and {greeting.get('host')} at "
+                    f"{self._seat.endpoint}. Give each node its own."
+                )
+
+    def _describe(self) -> str:
+        missing = (index for index in range(1, self._seat.size) if index not in self._present)
+        names = ", ".join(map(str, islice(missing, _NAMES_SHOWN)))
+        more = ", ..." if next(missing, None) else ""
+        return f"{self._seat.waiting(len(self._members) + 1)} for {self._seat.noun} {names}{more}"
+
+    def _accept(self, listener: socket.socket) -> None:
+        with suppress(OSError):
+            connection = listener.accept()[0]
+            if len(self._strangers) >= _MOST_STRANGERS + self._seat.size:
+                del self._strangers[oldest := next(iter(self._strangers))]
+                oldest.close()
+            link = Link(connection, self._watch, self._seat.node_timeout, self._on_message, self._on_loss)
+            challenge = self._strangers[link] = os.urandom(16).hex()
+            link.send(
+                "greeting", protocol=PROTOCOL, challenge=challenge, identity=self._identity, host=host_name()
+            )
+
+    def _admit(self, link: Link, hello: Message) -> None:
+        seat = self._seat
+        index, host = int(hello["index"]), str(hello["host"])[:100]
+        hello = {**hello, "index": index, "host": host, "workers": int(hello["workers"])}
+        hello["restarts"] = int(hello["restarts"])
+        if not is_proof(hello["proof"], seat.token, "member", self._strangers.pop(link)):
+            why = f"{seat.endpoint} belongs to another job: the tokens differ. Use another --master-port."
+        elif hello["name"] != seat.meeting.name:
+            why = f"{seat.endpoint} belongs to the job {seat.meeting.name!r}. Check --rdzv-id and --master-port."
+        elif hello["count"] != seat.size or not 0 <= index < seat.size:
+            why = self._conflict = (
+                f"the nodes disagree on --nnodes: node 0 ({host_name()}) has {seat.size}, and node {index} "
+                f"({host}) has {hello['count']}. Give all the same."
+            )
+        elif index in self._present:
+            other = self._members[self._present[index]]["host"]
+            why = self._conflict = (
+                f"two nodes claim --node-rank {index}: {other} and {host}. Give each its own."
+            )
+        else:
+            self._members[link], self._present[index], link.limit = hello, link, MEMBERS_LIMIT
+            link.send(
+                "admitted", proof=proof(seat.token, "hub", hello["challenge"]), present=len(self._members) + 1
+            )
+            return
+        link.send("refused", why=why)
+        link.close()
+        if why != self._conflict:
+            messages.warn(f"turned away a node of another job, from {host}.")
+
+    def _assign_ranks(self) -> Meeting:
+        links = [self._present[index] for index in range(1, self._seat.size)]
+        firsts = list(accumulate([self._seat.workers, *(self._members[link]["workers"] for link in links)]))
+        self.restarts = max([self.restarts, *(hello["restarts"] for hello in self._members.values())])
+        # Where this host's name means loopback here, only the others' connections show its real address.
+        address = next(
+            (link.own_address for link in links if not addresses.is_loopback(link.own_address)), None
+        )
+        for link, first in zip(links, firsts, strict=False):
+            link.send(
+                "start", first_rank=first, world_size=firsts[-1], address=address, restarts=self.restarts
+            )
+        return self._seat.seated(0, firsts[-1], addresses.interface_of(address))
+
+    def _on_message(self, link: Link, message: Message) -> None:
+        if link in self._strangers:
+            self._admit(link, message)
+        elif message["kind"] == "alarm":
+            self._sound(self._members[link]["index"], str(message["why"]))
+        elif message["kind"] == "report":
+            self._file(Report(*message["report"])._replace(node=self._members[link]["index"]))
+        elif message["kind"] == "trace" and self._seat.trace_folder:
+            traces.store(self._seat.trace_folder, message)
+        elif message["kind"] == "leave":
+            link.close()
+            self._on_loss(link, str(message["why"]))
+
+    def _on_loss(self, link: Link, why: str) -> None:
+        self._strangers.pop(link, None)
+        if hello := self._members.pop(link, None):
+            index, host = hello["index"], hello["host"]
+            del self._present[index]
+            if (last := self._reports.get(index)) and last.status not in ("aborted", "failed"):
+                self._reports[index] = last._replace(is_final=last.is_final or last.status != "stopped")
+            elif self._seated:
+                self._file(self._seat.lost(index, host, why))
+
+    def _file(self, report: Report) -> None:
+        self._reports[report.node] = report
+        if report.status not in ("succeeded", "aborted"):
+            self._sound(report.node, report.text.partition("\n")[0])
+
+    def _sound(self, index: int, why: str) -> None:
+        if not self._troubled:
+            self.alarm = why
+            for link in self._members:
+                link.send("alarm", why=why)
+        self._troubled.append(index)
+
+    def _dismiss(self) -> None:
+        links: Sequence[Link] = list(self._members)
+        self._members, self._present, self._seated = {}, {}, None
+        for link in links:
+            link.close()

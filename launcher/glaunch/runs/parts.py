@@ -1,0 +1,50 @@
+"""The records of a run's nodes, which a provider has them keep, or copies, under `nodes/` in its own."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from glaunch.runs import storage
+
+
+def folders(run_folder: str) -> list[str]:
+    try:
+        names = os.listdir(f"{run_folder}/nodes")
+    except OSError:
+        return []
+    return [f"{run_folder}/nodes/{name}" for name in sorted(filter(str.isdecimal, names), key=int)]
+
+
+def document(folder: str) -> dict[str, Any] | None:
+    with suppress(*storage.DAMAGED):
+        return storage.read_document(f"{folder}/run.json")
+    return None
+
+
+def documents(run_folder: str) -> list[dict[str, Any]]:
+    return list(filter(None, map(document, folders(run_folder))))
+
+
+def deciding(run_folder: str) -> dict[str, Any] | None:
+    """Nodes that met end alike. One that could not even start is why the others were stopped."""
+    ended = [part for part in documents(run_folder) if part["outcome"]]
+    return min(
+        ended,
+        key=lambda part: (
+            part["outcome"]["status"] != "succeeded",
+            not part["error"] or bool(part["attempts"]),
+        ),
+        default=None,
+    )
+
+
+def merged(run_folder: str, own: Mapping[str, Any]) -> dict[str, Any]:
+    """The attempts with all nodes' workers, and the error, as the run's own record would have them."""
+    attempts: dict[int, dict[str, Any]] = {}
+    for part in documents(run_folder):
+        for attempt in part["attempts"]:
+            workers = attempts.setdefault(attempt["number"], {**attempt, "workers": []})["workers"]
+            workers += [{**worker, "host": part["launcher"]["host"]} for worker in attempt["workers"]]
+    error = own["error"] or (own["outcome"] and (deciding(run_folder) or {}).get("error")) or None
+    return {"attempts": own["attempts"] or list(attempts.values()), "error": error}

@@ -1,0 +1,57 @@
+"""`--detach` for a job on this machine."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from glaunch import messages
+from glaunch.errors import LAUNCHER_FAILED, GlaunchError, reason
+from glaunch.runs.outcome import Outcome
+
+
+def in_background(run_id: str, folder: str, run: Callable[[Callable[[], None]], Outcome]) -> Outcome:
+    """Call `run` in a process of its own, and return once it says that the job runs. An earlier error is raised."""
+    try:
+        os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+    except OSError as error:
+        raise GlaunchError(
+            f"--detach needs the run record, and {error.filename} cannot be made: {reason(error)}. Set GLAUNCH_HOME."
+        ) from None
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+    answers, answer = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            os.close(answers)
+            os.setsid()
+            if os.fork() == 0:
+                _live_on(answer, run)
+        finally:
+            os._exit(0)
+    os.close(answer)
+    os.waitpid(child, 0)
+    with open(answers) as pipe:
+        said = json.loads(pipe.readline() or '["the launcher ended before the job ran.", 125]')
+    if said:
+        raise GlaunchError(said[0], exit_code=said[1])
+    return Outcome(run_id=run_id, status="running", exit_code=0)
+
+
+def _live_on(answer: int, run: Callable[[Callable[[], None]], Outcome]) -> None:
+    pending = [answer]
+
+    def say(*error: object) -> None:
+        while pending:
+            with suppress(OSError), open(pending.pop(), "w") as pipe:
+                print(json.dumps(error), file=pipe)
+
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):
+        os.dup2(nothing, fd)
+    try:
+        run(say)
+    except Exception as error:
+        messages.error(reason(error))
+        say(reason(error), getattr(error, "exit_code", LAUNCHER_FAILED))

@@ -1,0 +1,265 @@
+"""The child process that drives torch's rendezvous, on the workers' interpreter. Lines of JSON go in and out.
+
+glaunch itself may not be importable here, so this file stands alone.
+"""
+
+from __future__ import annotations
+
+import sys
+
+if __name__ == "__main__":
+    del sys.path[0]
+
+import json
+import os
+import queue
+import signal
+import socket
+import threading
+import time
+from contextlib import suppress
+from datetime import datetime, timedelta, timezone
+from importlib import import_module
+from typing import Any
+
+_OFFER = "glaunch/offer/{}"
+_ELASTIC = "torch.distributed.elastic"
+
+
+class Shortcuts:
+    """Looks into the state of torch's dynamic rendezvous, to show progress and to skip needless waits.
+
+    All of that is private. Where a release has changed it, the rendezvous just takes torch's own time.
+    """
+
+    def __init__(self, handler: Any, most_nodes: int) -> None:
+        self._handler = handler
+        self._holder: Any = None
+        self._members: dict[int, Any] = {}
+        self.pause = min(0.05 + most_nodes / 100, 1.0)
+        with suppress(Exception):
+            dynamic: Any = import_module(f"{_ELASTIC}.rendezvous.dynamic_rendezvous")
+            theirs = handler._state_holder
+            self._holder = type(theirs)(theirs._backend, theirs._settings, cache_duration=0)
+            theirs._cache_duration = 0
+            delay = dynamic._delay
+            dynamic._delay = lambda seconds: delay(
+                (0, self.pause) if isinstance(seconds, tuple) else self.pause
+            )
+
+    def note_members(self) -> None:
+        with suppress(Exception):
+            self._members = {
+                rank: node for node, rank in self._handler._state_holder.state.participants.items()
+            }
+
+    def start_afresh(self, absent: list[int]) -> int:
+        """After a round of only glaunch nodes. Returns how many of them will come again."""
+        # torch would reuse the last round's master, which a newcomer then waits for in vain.
+        self._handler._bootstrap_store_info = None
+        with suppress(Exception):
+            for _ in range(20):
+                self._holder.sync()
+                heartbeats = self._holder.state.last_heartbeats
+                if not (
+                    gone := [self._members[rank] for rank in absent if self._members[rank] in heartbeats]
+                ):
+                    break
+                for node in gone:
+                    heartbeats[node] -= timedelta(days=1)
+                self._holder.mark_dirty()
+                if self._holder.sync():
+                    break
+        return len(self._members) - len(absent)
+
+    def progress(self, expected: int | None) -> dict[str, Any]:
+        """Once `expected` nodes have come and no other is on its way, end the last call."""
+        with suppress(Exception):
+            self._holder.sync()
+            state = self._holder.state
+            present = len(state.participants)
+            is_ready = expected and present >= expected and not (state.complete or state.wait_list)
+            if is_ready and state.deadline and state.deadline > (now := _now(state.deadline)):
+                state.deadline = now
+                self._holder.mark_dirty()
+                self._holder.sync()
+            return {"present": present, "is_full": self._handler._this_node in state.redundancy_list}
+        return {"why": "for the other nodes"}
+
+
+def _now(like: datetime) -> datetime:
+    return datetime.now(timezone.utc).replace(tzinfo=like.tzinfo)
+
+
+class Driver:
+    def __init__(self, settings: dict[str, Any], answers: Any) -> None:
+        self._settings, self._answers = settings, answers
+        self._lock = threading.Lock()
+        self._has_store = False
+        self._offer: dict[str, Any] = {}
+        self.is_looking_out = False
+
+    def say(self, kind: str, **content: object) -> None:
+        with self._lock:
+            print(json.dumps({"kind": kind, **content}), file=self._answers, flush=True)
+
+    def connect(self) -> None:
+        api = import_module(f"{_ELASTIC}.agent.server.api")
+        self._handler = self._make_handler()
+        self._shortcuts = Shortcuts(self._handler, self._settings["nodes"][1])
+        spec = api.WorkerSpec(
+            role=self._settings["role"],
+            local_world_size=self._settings["workers"],
+            rdzv_handler=self._handler,
+            entrypoint="glaunch",
+            local_addr=self._settings["address"],
+        )
+        base = api.SimpleElasticAgent
+
+        def assign(agent: Any, store: Any, node_rank: int, *rest: Any) -> Any:
+            # torch's exchange waits for every node, so all offers are there once it is over.
+            store.set(_OFFER.format(node_rank), json.dumps({**self._offer, "has_store": self._has_store}))
+            return base._assign_worker_ranks(agent, store, node_rank, *rest)
+
+        # torch's own agent does the talking. It never starts a worker.
+        methods = {**dict.fromkeys(base.__abstractmethods__), "_assign_worker_ranks": assign}
+        self._agent = type("Agent", (base,), methods)(spec)
+
+    def join(self, order: dict[str, Any]) -> None:
+        self._offer = order["offer"]
+        expected = None if order["absent"] is None else self._shortcuts.start_afresh(order["absent"])
+        joined = threading.Event()
+        teller = threading.Thread(target=self._tell_progress, args=(joined, expected), daemon=True)
+        teller.start()
+        group = self._agent.get_worker_group()
+        self._agent._rendezvous(group)
+        joined.set()
+        self._shortcuts.note_members()
+        keys = [_OFFER.format(rank) for rank in range(group.group_world_size)]
+        is_sure = os.environ.get("TORCH_ELASTIC_WORKER_IDENTICAL") != "1"
+        offers = (
+            [json.loads(group.store.get(key)) for key in keys]
+            if is_sure and group.store.check(keys)
+            else None
+        )
+        first = group.workers[0]
+        self.is_looking_out = not offers or group.group_rank == 0
+        self.say(
+            "round",
+            node_rank=group.group_rank,
+            nodes=group.group_world_size,
+            ranks=[first.global_rank, first.world_size],
+            role_ranks=[first.role_rank, first.role_world_size],
+            address=group.master_addr,
+            port=group.master_port,
+            has_agent_store=bool(getattr(self._handler, "use_agent_store", False)),
+            offers=offers,
+        )
+
+    def look_out(self) -> None:
+        if self._handler.num_nodes_waiting():
+            self.is_looking_out = False
+            self.say("joiner")
+
+    def finish(self, order: dict[str, Any]) -> None:
+        self._agent._exit_barrier()
+        self.say("finished")
+
+    def close(self, order: dict[str, Any]) -> None:
+        self._handler.shutdown()
+        self.say("closed")
+
+    def _tell_progress(self, joined: threading.Event, expected: int | None) -> None:
+        while not joined.wait(2 * self._shortcuts.pause):
+            self.say("waiting", **self._shortcuts.progress(expected))
+
+    def _make_handler(self) -> Any:
+        settings = self._settings
+        conf = settings["conf"]
+        if settings["backend"] != "c10d" or not settings["target"]:
+            return self._handler_with(conf)
+        if conf.get("is_host", "1" if settings["is_own"] else "0").lower() in ("1", "true", "t", "yes", "y"):
+            try:
+                handler = self._handler_with({**conf, "is_host": "1"})
+            except Exception as error:
+                # Another node on this machine may have been first.
+                if (
+                    "is_host" in conf
+                    or type(error).__name__ != "RendezvousConnectionError"
+                    or not self._is_open()
+                ):
+                    raise
+            else:
+                self._has_store = True
+                return handler
+        while not self._is_open():
+            time.sleep(0.1)
+        return self._handler_with({**conf, "is_host": "0"})
+
+    def _is_open(self) -> bool:
+        try:
+            socket.create_connection(tuple(self._settings["target"]), 3).close()
+        except OSError as error:
+            self.say("waiting", why=(error.strerror or "no answer").lower())
+            return False
+        return True
+
+    def _handler_with(self, conf: dict[str, str]) -> Any:
+        settings = self._settings
+        parameters = import_module(f"{_ELASTIC}.rendezvous").RendezvousParameters(
+            settings["backend"],
+            settings["endpoint"],
+            settings["name"],
+            *settings["nodes"],
+            local_addr=settings["address"],
+            **conf,
+        )
+        return import_module(f"{_ELASTIC}.rendezvous.registry").get_rendezvous_handler(parameters)
+
+
+def _explained(error: BaseException) -> dict[str, Any]:
+    name = type(error).__name__
+    if isinstance(error, ImportError):
+        return {
+            "why": f"{sys.executable} cannot import {error.name}. Install it, or name another with --python."
+        }
+    if name == "RendezvousGracefulExitError":
+        return {"why": "the job ended without needing this node.", "is_spare": True}
+    if name == "RendezvousClosedError":
+        return {"why": "a job of this name has already ended there. Give another --rdzv-id."}
+    cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+    is_gone = name == "RendezvousConnectionError"
+    return {"why": f"its store cannot be reached ({cause})." if is_gone else f"{name}: {cause}."}
+
+
+def _read_orders(orders: queue.Queue[dict[str, Any]]) -> None:
+    for line in sys.stdin:
+        orders.put(json.loads(line))
+    os._exit(0)  # glaunch has gone.
+
+
+def main() -> None:
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm's warning goes to every process of the job.
+        signal.signal(number, signal.SIG_IGN)
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    orders: queue.Queue[dict[str, Any]] = queue.Queue()
+    reader = threading.Thread(target=_read_orders, args=(orders,))
+    reader.start()
+    driver = Driver(orders.get(), answers)
+    try:
+        driver.connect()
+        while True:
+            try:
+                order = orders.get(timeout=0.5 if driver.is_looking_out else None)
+            except queue.Empty:
+                driver.look_out()
+            else:
+                getattr(driver, order["kind"])(order)
+    except Exception as error:
+        driver.say("error", **_explained(error))
+        reader.join()  # The store that this process may have is still needed by others.
+
+
+if __name__ == "__main__":
+    main()

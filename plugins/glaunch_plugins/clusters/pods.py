@@ -1,0 +1,24 @@
+"""A pod of a PyTorchJob, on Kubeflow or AIHC."""
+
+from collections.abc import Mapping
+
+import glaunch
+from glaunch_plugins.clusters.variables import number
+
+_SIGNS = ("KUBERNETES_SERVICE_HOST", "AIHC_JOB_NAME", "PET_NNODES")
+
+
+def detect(environ: Mapping[str, str]) -> glaunch.Cluster | None:
+    has_place = all(environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    # A RANK alone may be left over from anything, and a LOCAL_RANK beside it makes it a worker's.
+    if not (has_place and any(map(environ.get, _SIGNS))) or "LOCAL_RANK" in environ:
+        return None
+    return glaunch.Cluster(
+        name="the PyTorchJob",
+        # Newer operators count workers in WORLD_SIZE, and also set PET_NNODES, which comes first.
+        nodes=number(environ, "WORLD_SIZE"),
+        node_rank=number(environ, "RANK"),
+        master_addr=environ["MASTER_ADDR"],
+        master_port=number(environ, "MASTER_PORT", default=23456),
+        replaces_nodes=True,
+    )

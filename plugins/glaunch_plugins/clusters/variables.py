@@ -1,0 +1,29 @@
+"""Reading what schedulers leave in the environment."""
+
+import zlib
+from collections.abc import Mapping
+
+import glaunch
+
+# Below the range from which Linux gives out ports by itself.
+_PORTS = range(15000, 29000)
+
+
+def number(environ: Mapping[str, str], *names: str, default: int | None = None) -> int:
+    """The first of these variables that is set."""
+    for name in names:
+        if text := environ.get(name, "").strip():
+            if not (text.isascii() and text.isdecimal() and len(text) < 12):
+                raise glaunch.UsageError(
+                    f"the scheduler's {name} cannot be {text[:40]!r}: expected a whole number. Unset it, or add "
+                    "--standalone."
+                )
+            return int(text)
+    if default is None:
+        raise glaunch.UsageError(f"the scheduler has not set {names[0]}. Set it, or add --standalone.")
+    return default
+
+
+def master_port(environ: Mapping[str, str], job_id: str) -> int:
+    """Every node works out the same one, and two jobs on a node almost never do."""
+    return number(environ, "MASTER_PORT", default=_PORTS[zlib.crc32(job_id.encode()) % len(_PORTS)])

@@ -1,0 +1,156 @@
+"""Submit the job to Slurm. The nodes share this machine's files, and write their records into the run's."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Collection, Iterator
+
+import glaunch
+from glaunch_plugins.slurm.commands import RefusedError, call
+from glaunch_plugins.slurm.script import batch_script, order_path
+from glaunch_plugins.slurm.settings import Settings
+from glaunch_plugins.slurm.watching import Watcher
+
+_STOPPING_DEADLINE = 180
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class SlurmProvider(glaunch.Provider):
+    name = "slurm"
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def prepare(self, launch: glaunch.Launch) -> glaunch.Request:
+        if "node_rank" in launch.given:
+            raise glaunch.UsageError("--on slurm gives each node its --node-rank. Drop the flag.")
+        launch.check_script()
+        # Paths can hold what a line of the script cannot. To sbatch, % starts a pattern.
+        output = os.path.join(launch.folder, "messages.log").replace("%", "%%")
+        command = ["sbatch", "--parsable", f"--chdir={os.getcwd()}", f"--output={output}"]
+        return glaunch.Request(
+            details={
+                "runs": [launch.job.script, *launch.job.args],
+                "command": command,
+                "script": batch_script(launch, self._settings),
+            }
+        )
+
+    def submit(self, launch: glaunch.Launch, request: glaunch.Request) -> glaunch.Outcome:
+        run = launch.run
+        watcher = None
+        try:
+            # Between sbatch and the record, a signal would leave a job that nothing knows of.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS)
+            try:
+                run.remember(slurm_job=_submit(launch, request))
+                watcher = Watcher(run)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            glaunch.note(f"submitted Slurm job {watcher.job_id}.")
+            if launch.job.detach:
+                return glaunch.Outcome(run_id=run.id, status="running", exit_code=0)
+            return _follow(launch, watcher)
+        except KeyboardInterrupt:
+            if watcher and not watcher.state.has_ended:
+                _cancel(watcher.job_id)
+            raise
+
+    def status(self, run: glaunch.Run) -> str:
+        if "slurm_job" not in run.facts:
+            return run.status
+        watcher = Watcher(run)
+        if not (state := watcher.ask()).has_ended:
+            return "pending" if state.is_pending else "running"
+        run.conclude(watcher.outcome())
+        return run.status
+
+    def logs(
+        self, run: glaunch.Run, *, ranks: Collection[int] | None, follow: bool
+    ) -> Iterator[glaunch.LogChunk]:
+        is_on = follow and not run.outcome and "slurm_job" in run.facts
+        return run.read_logs(ranks, Watcher(run).goes_on if is_on else None)
+
+    def stop(self, run: glaunch.Run) -> None:
+        if "slurm_job" not in run.facts:
+            return
+        watcher = Watcher(run)
+        _cancel(watcher.job_id)
+        deadline = time.monotonic() + _STOPPING_DEADLINE
+        while watcher.goes_on(0.25):
+            if time.monotonic() > deadline:
+                raise glaunch.GlaunchError(
+                    f"Slurm job {watcher.job_id} is still {watcher.state.name}. See squeue."
+                )
+        run.conclude(watcher.outcome())
+
+
+def _submit(launch: glaunch.Launch, request: glaunch.Request) -> str:
+    assert request.details is not None
+    os.makedirs(os.path.dirname(path := order_path(launch.run_id)), 0o700, exist_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(launch.order(record=launch.folder, is_quiet=True))
+    # Slurm stores a job's environment. And what this shell has from a job that it is in does not fit the new one.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in launch.job.secret
+        and (
+            not name.startswith(("SLURM_", "MASTER_"))
+            or name in ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+        )
+    }
+    try:
+        answer = call(request.details["command"], request.details["script"], environment)
+    except RefusedError as error:
+        os.unlink(path)
+        raise glaunch.GlaunchError(f"{error} Check [plugins.slurm]; --dry-run shows the script.") from None
+    except glaunch.GlaunchError:
+        os.unlink(path)
+        raise
+    return answer.strip().rpartition("\n")[2].partition(";")[0]
+
+
+def _follow(launch: glaunch.Launch, watcher: Watcher) -> glaunch.Outcome:
+    """After Ctrl-C, what the workers say while they stop is still shown."""
+    interrupts: list[tuple[KeyboardInterrupt, float]] = []
+
+    def goes_on(pause: float) -> bool:
+        try:
+            is_on = watcher.goes_on(pause)
+        except KeyboardInterrupt as interrupt:
+            if interrupts:
+                raise
+            interrupts.append((interrupt, time.monotonic() + _STOPPING_DEADLINE))
+            glaunch.note(
+                f"cancelling Slurm job {watcher.job_id}. To leave a job running, start it with --detach."
+            )
+            _cancel(watcher.job_id)
+            watcher.hurry()
+            return True
+        return is_on and not (interrupts and time.monotonic() > interrupts[0][1])
+
+    launch.follow(goes_on)
+    outcome = watcher.outcome(tell=not interrupts)
+    if interrupts:
+        raise interrupts[0][0]
+    return outcome
+
+
+def _cancel(job_id: str) -> None:
+    try:
+        call(["scancel", job_id])
+    except RefusedError as error:
+        if not re.search("Invalid job id|already complet", str(error)):
+            raise
+
+
+@glaunch.hookimpl
+def glaunch_settings() -> type:
+    return Settings
+
+
+@glaunch.hookimpl
+def glaunch_provider(settings: Settings) -> glaunch.Provider:
+    return SlurmProvider(settings)

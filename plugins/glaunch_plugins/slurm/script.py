@@ -1,0 +1,105 @@
+"""The batch script."""
+
+import math
+import os
+import shlex
+import sys
+
+import glaunch
+from glaunch_plugins.slurm.settings import Settings
+
+_DEFAULT_WARNING = 120
+_LIMIT_MARGIN = 60
+# The workers get all of the warning but the time that Slurm needs to queue the job again.
+_REQUEUE = """\
+warn() {{
+    warned=yes
+    kill -USR1 "$step"
+    if [ "${{SLURM_RESTART_COUNT:-0}}" -lt {times} ]; then
+        {{ sleep {grace} && scontrol requeue "$SLURM_JOB_ID"; }} &
+    fi
+}}
+"""
+_WAIT = """\
+while wait "$step"; code=$?; kill -0 "$step" 2> /dev/null; do :; done
+if [ "$code" != 0 ] && [ -n "$warned" ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt {times} ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+"""
+
+
+def order_path(run_id: str) -> str:
+    """Outside the record, because an order holds secrets."""
+    return os.path.join(glaunch.state_folder(), "orders", f"{run_id}.json")
+
+
+def batch_script(launch: glaunch.Launch, settings: Settings) -> str:
+    job = launch.job
+    fewest, most = job.nnodes
+    warning = settings.warning or (_DEFAULT_WARNING if settings.requeue else None)
+    lines = ["#!/bin/bash", *(f"#SBATCH {option}" for option in _options(job, settings, warning)), ""]
+    # The arguments may hold secrets, so they are only in the order.
+    lines += [f"# The order in the last word of srun's line runs {job.script!r}."]
+    if settings.setup:
+        lines += [f"eval {shlex.quote(settings.setup)} || exit 125"]
+    srun = [
+        "srun",
+        "--ntasks-per-node=1",
+        "--whole",
+        "--cpu-bind=none",
+        "--export=ALL",
+        "--kill-on-bad-exit=0",
+        # Nodes end together. One that ends alone could not start, and the others would wait for it.
+        "--wait=" + (str(math.ceil(job.shutdown_timeout + job.node_timeout + 5)) if fewest == most else "0"),
+        *(["--no-kill"] if fewest < most else []),
+        sys.executable,
+        "-m",
+        "glaunch",
+        "--run-order",
+        order_path(launch.run_id),
+    ]
+    lines += [
+        "warned=",
+        _REQUEUE.format(times=settings.requeue, grace=(warning or 0) * 3 // 4).rstrip(),
+        "trap warn USR1",
+        "trap : TERM  # Slurm signals the nodes too, and they need time to stop.",
+        f"{shlex.join(srun)} &",
+        "step=$!",
+        _WAIT.format(times=settings.requeue).rstrip(),
+        'exit "$code"',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _options(job: glaunch.Job, settings: Settings, warning: int | None) -> list[str]:
+    fewest, most = job.nnodes
+    limit = job.time_limit and str(math.ceil((job.time_limit + job.shutdown_timeout + _LIMIT_MARGIN) / 60))
+    name = job.name or os.path.basename(job.script)
+    options = {
+        "job-name": "".join(char if char.isalnum() or char in ".-_" else "_" for char in name)[:64],
+        "nodes": f"{fewest}-{most}" if fewest < most else most,
+        "ntasks-per-node": 1,
+        "cpus-per-task": settings.cpus,
+        "gpus-per-node": settings.gpus,
+        "mem": settings.memory,
+        "time": settings.time or limit,
+        "partition": settings.partition,
+        "account": settings.account,
+        "qos": settings.qos,
+        "signal": warning and f"B:USR1@{warning}",
+        "requeue": "true" if settings.requeue else None,
+        "no-kill": "true" if fewest < most else None,
+        "open-mode": "append",
+        **{key.lstrip("-").replace("_", "-"): value for key, value in settings.options.items()},
+    }
+    return [
+        f"--{key}" if value in ("true", "") else f"--{key}={_quoted(str(value))}"
+        for key, value in options.items()
+        if value not in (None, "false")
+    ]
+
+
+def _quoted(value: str) -> str:
+    """sbatch reads quotes and backslashes much as a shell does, and expands nothing."""
+    is_plain = all(char.isalnum() or char in "._-:,@/=+%" for char in value)
+    return value if is_plain else '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'

@@ -1,0 +1,229 @@
+"""Nodes that meet on the master port."""
+
+import json
+import signal
+import socket
+
+import pytest
+
+from support.project import GLAUNCH, ROOT, free_port, wait_for
+
+IDENTITY = 'show("RANK", "LOCAL_RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "LOCAL_WORLD_SIZE")'
+WAITS = "ready(); linger()"
+
+
+@pytest.fixture
+def node(project):
+    """Starts a node on this machine."""
+    port = free_port()
+
+    def start(rank, *words, nodes=2, **options):
+        where = ("--nnodes", nodes, "--node-rank", rank, "--master-addr", "127.0.0.1", "--master-port", port)
+        return project.start(*where, *words, "train.py", **options)
+
+    start.port = port
+    return start
+
+
+def start_on(project, hosts, letter, *words, master="nodea"):
+    where = (
+        "--nnodes",
+        len(hosts.letters),
+        "--node-rank",
+        hosts.letters.index(letter),
+        "--master-addr",
+        master,
+    )
+    return project.start(*where, *words, program=hosts.on(letter, GLAUNCH))
+
+
+def await_words(process, text):
+    said = ""
+    while text not in said:
+        said += (line := process.stderr.readline().decode())
+        assert line, said
+    return said
+
+
+def test_nodes_may_differ_in_size(project, node):
+    project.script(
+        IDENTITY
+        + "; import glaunch; assert glaunch.worker_info().local_rank == int(os.environ['LOCAL_RANK'])"
+    )
+    started = [node(rank, "--nproc-per-node", size, nodes=3) for rank, size in ((2, 1), (1, 2), (0, 1))]
+    results = [project.finish(process) for process in started]
+    assert [(result.code, result.lines) for result in results] == [
+        (0, ["3 0 4 2 3 1"]),
+        (0, ["1 0 4 1 3 2", "2 1 4 1 3 2"]),
+        (0, ["0 0 4 0 3 1"]),
+    ]
+
+
+def test_each_says_for_whom_it_waits_and_gives_up_at_the_deadline(project, node):
+    project.script("print('ran')")
+    alone = project.finish(node(1, "--join-timeout", 0.3))
+    assert alone.is_one_message(125, f"waiting at 127.0.0.1:{node.port} for node 0 (connection refused)")
+    first, second = node(0, nodes=4), node(2, nodes=4)
+    await_words(first, f"2 of 4 nodes; waiting at 127.0.0.1:{node.port} for node 1, 3")
+    await_words(second, "2 of 4 nodes")
+    first.send_signal(signal.SIGINT)
+    assert project.finish(first).code == 130
+    left = project.finish(second)
+    assert (left.code, left.out) == (125, "")
+    assert "node 0 left before all had come" in left.err
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_failure_on_one_node_ends_all_with_its_code(project, node, failing):
+    project.script(f"""
+        if RANK == {failing}: await_mark("ready{1 - failing}"); sys.exit(7)
+        {WAITS}
+    """)
+    for result in [project.finish(process) for process in (node(0), node(1))]:
+        assert result.code == 7
+        assert f"rank {failing} (pid" in result.err
+    assert project.show()["failure"]["rank"] == failing
+
+
+def test_all_nodes_restart_together_and_rank_0_gets_the_port_each_time(project, node):
+    project.script("""
+        import socket
+        if RANK == 0:
+            server = socket.create_server(("", int(os.environ["MASTER_PORT"])))
+        print(RANK, ATTEMPT)
+        mark(f"ready{RANK}-{ATTEMPT}")
+        await_mark(f"ready{1 - RANK}-{ATTEMPT}")
+        if ATTEMPT < 2: sys.exit(3) if RANK == ATTEMPT else linger()
+    """)
+    results = [project.finish(process) for process in [node(rank, "--max-restarts", 2) for rank in (0, 1)]]
+    assert [(r.code, r.lines) for r in results] == [(0, [f"{rank} {n}" for n in range(3)]) for rank in (0, 1)]
+
+
+def test_a_node_that_has_finished_restarts_with_one_that_fails_later(project, node):
+    project.script("""
+        print(RANK, ATTEMPT)
+        mark(f"done{RANK}")
+        if (RANK, ATTEMPT) == (0, 0): await_mark("done1"); time.sleep(0.3); sys.exit(1)
+    """)
+    results = [project.finish(process) for process in [node(rank, "--max-restarts", 1) for rank in (0, 1)]]
+    assert [(result.code, len(result.lines)) for result in results] == [(0, 2), (0, 2)]
+
+
+def test_stopping_one_node_stops_the_job(project, node):
+    project.script(WAITS)
+    first, second = node(0, "--max-restarts", 3), node(1, "--max-restarts", 3)
+    project.await_ready(2)
+    second.terminate()
+    assert project.finish(second).code == 143
+    result = project.finish(first)
+    assert result.code == 143
+    assert "got SIGTERM" in result.err
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_restart_waits_for_a_lost_node_to_come_back(project, node, victim):
+    project.script(f"if ATTEMPT == 0: {WAITS}\nprint('attempt', ATTEMPT)")
+    nodes = [node(rank, "--max-restarts", 1) for rank in (0, 1)]
+    project.await_ready(2)
+    nodes[victim].kill()
+    await_words(nodes[1 - victim], "Restarting once it is back")
+    nodes[victim] = node(victim, "--max-restarts", 1)
+    assert [project.finish(process).out for process in nodes] == ["attempt 1\n"] * 2
+
+
+def test_two_nodes_that_claim_one_rank_end_the_meeting(project, node):
+    project.script("print('ran')")
+    for process in [node(rank, nodes=3) for rank in (0, 1, 1)]:
+        result = project.finish(process)
+        assert (result.code, result.out) == (2, "")
+        assert "two nodes claim --node-rank 1" in result.err
+
+
+def test_nodes_that_disagree_on_their_number_are_both_told(project, node):
+    project.script("print('ran')")
+    for process in (node(0, nodes=2), node(1, nodes=3)):
+        result = project.finish(process)
+        assert (result.code, result.out) == (2, "")
+        assert "disagree on --nnodes" in result.err
+
+
+def test_strangers_and_other_jobs_do_not_disturb_the_meeting(project, node):
+    project.script(IDENTITY)
+    token = {"GLAUNCH_JOB_TOKEN": "the-right-token"}
+    first = node(0, env=token)
+    assert "the tokens differ" in project.finish(node(1)).err
+    assert "Check --rdzv-id" in project.finish(node(1, "--rdzv-id", "other", env=token)).err
+    for junk in (b"GET / HTTP/1.1\r\n\r\n", b"[]\n", b'{"kind": "hello", "index": []}\n', b"x" * 5000):
+        with socket.create_connection(("127.0.0.1", node.port)) as stranger, stranger.makefile("rb") as said:
+            assert b"the-right-token" not in said.readline()
+            stranger.sendall(junk)
+            assert said.readline() == b""
+    assert project.finish(node(1, env=token)).out == "1 0 2 1 2 1\n"
+    assert project.finish(first).code == 0
+
+
+def test_no_master_address_is_never_localhost_in_silence(project):
+    result = project.run("--dry-run", "--nnodes", 2, project.script())
+    assert "the nodes meet at 127.0.0.1" in result.err
+
+
+def test_a_host_whose_name_means_loopback_trains_and_node_0_gets_all_traces(project, make_hosts):
+    hosts = make_hosts(loopback_names=True)
+    words = ("--profile", "--profile-steps", "2-3", ROOT / "examples/train_ddp.py", "--epochs", 1)
+    results = [project.finish(p) for p in [start_on(project, hosts, letter, *words) for letter in "ab"]]
+    assert [result.code for result in results] == [0, 0], results
+    assert "rank 1 of 2 on cpu" in results[1].out
+    (report,) = project.state.glob("runs/*/glaunch_analysis/*.html")
+    assert sorted(path.name[:5] for path in report.parent.parent.glob("profile/*.gz")) == ["rank0", "rank1"]
+
+
+@pytest.mark.parametrize("master", ["alias-a", "[fd77::1]"])
+def test_workers_get_the_interface_that_reaches_the_master_unless_the_user_chose(project, make_hosts, master):
+    hosts = make_hosts()
+    script = project.script('show("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "MASTER_ADDR")')
+    first = start_on(project, hosts, "a", script, master=master)
+    second = start_on(project, hosts, "b", "--env", "NCCL_SOCKET_IFNAME=ib0", script, master=master)
+    bare = master.strip("[]")
+    assert [project.finish(process).out for process in (first, second)] == [
+        f"va va {bare}\n",
+        f"vb ib0 {bare}\n",
+    ]
+
+
+def test_a_second_node_0_learns_of_the_first(project, make_hosts):
+    hosts = make_hosts()
+    script = project.script()
+    first = start_on(project, hosts, "a", script)
+    result = project.finish(start_on(project, hosts, "b", "--node-rank", 0, script))
+    assert (result.code, "two nodes claim --node-rank 0" in result.err) == (2, True)
+    first.terminate()
+    project.finish(first)
+
+
+@pytest.mark.parametrize("victim", ["a", "b"])
+def test_a_killed_node_ends_the_others(project, make_hosts, victim):
+    hosts = make_hosts("abc")
+    script = project.script(WAITS)
+    nodes = {letter: start_on(project, hosts, letter, script) for letter in "abc"}
+    project.await_ready(3)
+    hosts.crash(victim)
+    for letter in set("abc") - {victim}:
+        result = project.finish(nodes[letter])
+        assert result.code == 125
+        assert f"lost node {'abc'.index(victim)} (node{victim})" in result.err
+
+
+def test_a_link_that_goes_down_ends_both_sides_but_a_suspended_launcher_does_not(project, make_hosts):
+    hosts = make_hosts()
+    script = project.script("ready(); time.sleep(3); mark('survived'); linger()")
+    first, second = (start_on(project, hosts, letter, "--node-timeout", 2, script) for letter in "ab")
+    project.await_ready(2)
+    second.send_signal(signal.SIGSTOP)
+    wait_for(lambda: project.has("survived") or first.poll() is not None)
+    second.send_signal(signal.SIGCONT)
+    assert first.poll() is None
+    hosts.cut("b")
+    for process, other in ((first, "nodeb"), (second, "nodea")):
+        result = project.finish(process)
+        assert (result.code, f"({other}): no answer for 2 s" in result.err) == (125, True), result
+    assert "no answer" in json.dumps(project.show()["error"])

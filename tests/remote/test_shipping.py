@@ -1,0 +1,110 @@
+"""What would be shipped, and to whom. No host is needed."""
+
+import pytest
+
+import glaunch
+from glaunch.remote.project_files import code_files
+from glaunch_plugins.ssh import hosts
+
+TEMPLATE = glaunch.SshHost(name="")
+
+
+def listed(found):
+    return [(str(host), host.slots) for host in found]
+
+
+def test_lists_of_hosts():
+    found = hosts.from_flags(["a, me@b:2222", "n[08-10,3]x[1-2]", "[fd00::1]:22,fd00::2"], TEMPLATE)
+    ranges = [f"n{n}x{x}" for n in ("08", "09", "10", "3") for x in (1, 2)]
+    assert list(map(str, found)) == ["a", "me@b:2222", *ranges, "[fd00::1]:22", "fd00::2"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_hostfile_as_people_save_it(tmp_path, encoding):
+    text = "# lab 实验室\r\n\r\n n[1-2]\tslots = 4 max_slots=8 # big\r\nb\u00a0\r\nb\r\nme@c:22"
+    (path := tmp_path / "hosts").write_bytes(text.encode(encoding))
+    assert listed(hosts.from_file(str(path), TEMPLATE)) == [("n1", 4), ("n2", 4), ("b", 2), ("me@c:22", None)]
+
+
+@pytest.mark.parametrize(
+    ("content", "part"),
+    [
+        ("a\n-oProxyCommand=x\n", "line 2"),
+        ("a slots=many", "slots=8"),
+        ("a 8", "slots=8"),
+        ("n[4-1]", "not a range"),
+        ("n[1-999999999]", "more than 10,000"),
+        ("a;reboot", "is no host"),
+        ("# none", "names no host"),
+    ],
+)
+def test_a_bad_hostfile_gets_one_message(project, content, part):
+    result = project.run("--dry-run", "--hostfile", project.write("hosts", content), project.script())
+    assert result.is_one_message(2, "hosts", part)
+
+
+def test_the_dry_run_shows_each_command_and_no_secret(project):
+    words = (
+        "--hosts",
+        "a,me@b:2222",
+        "--secret",
+        "PLAIN_NAME",
+        "--env",
+        "HF_TOKEN=hf_0123456789",
+        project.script(),
+    )
+    text = project.run("--dry-run", *words, env={"PLAIN_NAME": "very-private"}).out
+    assert "-p 2222 -l me -- b " in text
+    assert "very-private" not in text
+    assert "hf_0123456789" not in text
+    assert not project.state.exists()
+
+
+def test_a_secret_given_as_its_value_is_not_repeated(project):
+    for value in ("hf_abcdefghijklmnop", "HF_TOKEN=hf_abcdefghijklmnop"):
+        result = project.run("--secret", value, project.script())
+        assert result.is_one_message(2, "--secret")
+        assert "abcdefghijklmnop" not in result.err
+
+
+def test_ignore_files_decide_what_is_code(project):
+    project.write(".gitignore", b"\xef\xbb\xbf*.pt\r\n/logs/\r\ndata/\r\n[\r\n")
+    project.write(".git/info/exclude", "notes.txt")
+    project.write("src/.gitignore", "!keep.pt\nbuild")
+    project.write(".glaunchignore", "!data/\ndocs/")
+    kept = ["src/keep.pt", "src/logs/a.py", "data/small.csv"]
+    for name in (
+        *kept,
+        "a.pt",
+        "logs/1",
+        "src/build/x",
+        "notes.txt",
+        "docs/a",
+        "env/pyvenv.cfg",
+        "__pycache__/a",
+    ):
+        project.write(name)
+    (project.path / "corpus").symlink_to("/mnt/corpus")
+    found = code_files(str(project.path), 1000)
+    assert sorted(found) == sorted([*kept, "corpus", ".gitignore", ".glaunchignore", "src/.gitignore"])
+    project.write("src/other.txt")
+    project.write("src/notes.txt")
+    assert sorted(code_files(str(project.path / "src"), 1000)) == [
+        ".gitignore",
+        "keep.pt",
+        "logs/a.py",
+        "other.txt",
+    ]
+
+
+def test_too_much_code_is_refused_with_the_large_files_named(project):
+    with open(project.path / "weights.bin", "wb") as file:
+        file.truncate(3 << 30)
+    result = project.run("--hosts", "a", project.script())
+    assert result.is_one_message(2, "weights.bin (3 GB)", "--code-size")
+
+
+def test_a_missing_script_or_host_is_refused_before_any_login(project):
+    assert project.run("--hosts", "a", "trian.py").is_one_message(127, "trian.py")
+    assert project.run("--on", "ssh", project.script()).is_one_message(2, "--hosts")
+    assert project.run("--hosts", "a", "--nnodes", 2, "train.py").is_one_message(2, "only 1")

@@ -1,0 +1,184 @@
+"""A real two-node Slurm, without its accounting database."""
+
+import json
+import signal
+from contextlib import closing
+
+import pytest
+
+from support.hosts import Hosts, lacking
+from support.project import AWKWARD, GLAUNCH, ROOT, wait_for
+
+DDP = (ROOT / "examples/train_ddp.py", "--epochs", 1)
+TWO = ("--on", "slurm", "--nnodes", 2)
+WAITS = "signal.signal(signal.SIGTERM, lambda *_: sys.exit(print('saved'))); print('runs'); ready(); linger()"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if why := lacking("slurmctld", "slurmd", "sbatch", "munged"):
+        pytest.skip(why)
+    with closing(Hosts()) as hosts:
+        hosts.conf = hosts.start_slurm()
+        yield hosts
+
+
+class Login:
+    def __init__(self, project, hosts):
+        self.project, self.hosts = project, hosts
+        project.env["SLURM_CONF"] = str(hosts.conf)
+
+    def start(self, *words, program=(GLAUNCH,), **options):
+        return self.project.start(*words, program=self.hosts.on("a", *program), **options)
+
+    def run(self, *words, **options):
+        return self.project.finish(self.start(*words, **options))
+
+    def job(self):
+        return self.hosts.slurm("squeue", "-h", "-o", "%i").strip()
+
+
+@pytest.fixture
+def login(project, cluster):
+    yield (made := Login(project, cluster))
+    cluster.slurm("scancel", "--user=root")
+    wait_for(lambda: not made.job())
+    cluster.assert_idle()
+    assert not list(project.state.glob("orders/*"))
+
+
+def test_ddp_trains_on_two_nodes(project, login):
+    result = login.run(*TWO, "--set", "slurm.partition=main", "--set", "slurm.time=5", *DDP)
+    assert result.code == 0, result
+    assert all(f"rank {rank} of 2 on cpu" in result.out for rank in (0, 1))
+
+
+def test_ddp_trains_from_one_call_in_a_batch_script(project, login):
+    project.write("job.sh", f"#!/bin/sh\n{GLAUNCH} {' '.join(map(str, DDP))}\n")
+    assert login.run("-N2", "--ntasks-per-node=2", "-o", "job.out", "job.sh", program=["sbatch"]).code == 0
+    wait_for(lambda: not login.job())
+    said = (project.path / "job.out").read_text()
+    assert all(f"rank {rank} of 2 on cpu" in said for rank in (0, 1)), said
+    assert project.show()["status"] == "succeeded"
+    assert "rank 1 of 2" in project.run("logs", "--rank", 1).out
+
+
+def test_from_salloc_each_gpu_gets_a_worker_and_stop_reaches_them(project, login):
+    script = project.script(f'show("RANK", "CUDA_VISIBLE_DEVICES"); {WAITS}')
+    shell = login.start(
+        "-N2", "--ntasks-per-node=2", "--gpus-per-task=1", GLAUNCH, script, program=["salloc"]
+    )
+    wait_for(lambda: project.has(*(f"ready{rank}" for rank in range(4))) or shell.poll() is not None)
+    assert login.run("stop", "last").code == 0
+    result = project.finish(shell)
+    assert result.lines == [f"{rank} 0,1" for rank in range(4)] + ["runs"] * 4 + ["saved"] * 4, result
+
+
+@pytest.mark.parametrize(
+    ("request_", "flags", "expected"),
+    [
+        (["-N2", "--gpus-per-node=2"], [], ["0 0 4 0", "1 1 4 0", "2 0 4 1", "3 1 4 1"]),
+        (["-N2", "-n3"], [], ["0 0 3 0", "1 1 3 0", "2 0 3 1"]),
+        (["-N1", "-n2", "--gpus-per-task=1"], ["--exec"], ["0 0 2 0", "1 0 2 0"]),
+    ],
+)
+def test_under_srun_tasks_are_never_multiplied(project, login, request_, flags, expected):
+    script = project.script('show("RANK", "LOCAL_RANK", "WORLD_SIZE", "GROUP_RANK")')
+    result = login.run(*request_, GLAUNCH, *flags, script, program=["srun"])
+    assert (result.code, result.lines) == (0, expected), result
+
+
+def test_text_arrives_unchanged_secrets_stay_out_and_the_exit_code_returns(project, login):
+    folder = "it's 100% a $(folder) 训练"
+    script = project.script(
+        """
+        print(json.dumps([sys.argv[1:], os.environ["TEXT"], os.path.basename(os.getcwd()), len(os.environ["PLAIN"])]))
+        ready(); await_mark("ready0", "ready1", "go")
+        sys.exit(7) if RANK else linger()
+    """,
+        name=f"{folder}/train me.py",
+    )
+    text, comment = "\n".join(AWKWARD), 'a "b" $(c) #d'
+    variables = {"PLAIN": "a-private-value", "GLAUNCH_HOME": str(project.state / "50% 'state'")}
+    words = (*TWO, "--env", f"TEXT={text}", "--secret", "PLAIN", "--set", f"slurm.options=comment={comment}")
+    process = login.start(*words, script.rpartition("/")[2], *AWKWARD, cwd=folder, env=variables)
+    wait_for(lambda: project.has(f"{folder}/ready0", f"{folder}/ready1") or process.poll() is not None)
+    assert login.hosts.slurm("squeue", "-h", "-o", "%k").strip() == comment
+    kept = [
+        path
+        for top in (login.hosts.folder / "state", project.state)
+        for path in top.rglob("*")
+        if path.is_file()
+    ]
+    (order,) = (path for path in kept if b"a-private-value" in path.read_bytes())
+    assert (order.parent.name, order.stat().st_mode & 0o777) == ("orders", 0o600)
+    project.write(f"{folder}/go")
+    result = project.finish(process)
+    assert (result.code, list(map(json.loads, result.lines))) == (7, [[AWKWARD, text, folder, 15]] * 2), (
+        result
+    )
+    assert not order.exists()
+
+
+def test_a_refusal_shows_slurms_reason(project, login):
+    result = login.run(*TWO, "--set", "slurm.partition=nowhere", project.script())
+    assert result.is_one_message(125, "sbatch refused", "Invalid partition name")
+
+
+def test_the_reason_for_waiting_is_shown_and_ctrl_c_cancels(project, login):
+    process = login.start(*TWO, "--set", "slurm.options=hold=true", project.script())
+    assert b"submitted Slurm job" in process.stderr.readline()
+    assert b"is pending: it is held" in process.stderr.readline()
+    assert login.run("runs", "--json").json["runs"][0]["status"] == "pending"
+    process.send_signal(signal.SIGINT)
+    assert project.finish(process).code == 130
+    assert login.job() == ""
+
+
+def test_scancel_ends_the_run(project, login):
+    process = login.start(*TWO, project.script(WAITS))
+    project.await_ready(2)
+    login.hosts.slurm("scancel", login.job())
+    result = project.finish(process)
+    assert (result.code, result.out.count("saved"), "was cancelled" in result.err) == (143, 2, True), result
+
+
+def test_a_detached_job_is_handled_from_later_shells(project, login):
+    run = login.run(*TWO, "--detach", project.script(WAITS)).out.strip()
+    follower = login.start("logs", "-f", run, "--rank", 1)
+    assert follower.stdout.readline() == b"runs\n"
+    assert login.run("show", run, "--json").json["status"] == "running"
+    assert login.run("stop", run).out == f"run {run} stopped\n"
+    assert project.finish(follower).out == "saved\n"
+    assert project.show(run)["exit_code"] == 143
+
+
+def test_the_warning_reaches_the_workers_and_the_job_is_queued_again(project, login):
+    script = project.script("""
+        if os.environ.get("SLURM_RESTART_COUNT"): sys.exit(print("resumed"))
+        signal.signal(signal.SIGUSR1, lambda *_: (mark(f"warned{RANK}"), await_mark("warned0", "warned1"), os._exit(99)))
+        ready(); linger()
+    """)
+    process = login.start(*TWO, "--set", "slurm.requeue=1", script)
+    project.await_ready(2)
+    job = login.job()
+    # Slurm looks at time limits only twice a minute, so the signal that it would send is sent by hand.
+    login.hosts.slurm("scancel", "--batch", "--signal=USR1", job)
+    wait_for(lambda: login.hosts.slurm("squeue", "-h", "-o", "%T").strip() == "PENDING")
+    assert project.has("warned0", "warned1")
+    login.hosts.slurm("scontrol", "update", f"job={job}", "StartTime=now+6")
+    result = project.finish(process)
+    assert (result.code, result.lines) == (0, ["resumed"] * 2), result
+    assert len(project.show()["attempts"]) == 2
+
+
+def test_the_dry_run_prints_the_script(project):
+    project.write(
+        "glaunch.toml",
+        '[plugins.slurm]\naccount = "lab"\ngpus = 8\nwarning = 90\noptions = {exclusive = true}',
+    )
+    lines = project.run("--dry-run", *TWO, "--time-limit", "2h", project.script()).out.splitlines()
+    options = ("nodes=2", "account=lab", "gpus-per-node=8", "time=122", "signal=B:USR1@90", "exclusive")
+    assert {f"#SBATCH --{option}" for option in options} <= set(lines)
+    assert project.run(*TWO, "--set", "slurm.account=a\nreboot", "train.py").is_one_message(2, "one line")
+    assert project.run(*TWO, "train.py", env={"PATH": "/nowhere"}).is_one_message(125, "cannot run sbatch")

@@ -1,0 +1,240 @@
+"""`--on ssh`, from the host `nodec` to real sshd on `nodea` and `nodeb`."""
+
+import json
+import os
+import signal
+from contextlib import closing, suppress
+
+import psutil
+import pytest
+
+from support.hosts import Hosts, lacking
+from support.project import AWKWARD, GLAUNCH, ROOT, find_python, wait_for
+
+SECRET = "hf_0123456789abcdef"
+
+
+@pytest.fixture(scope="module")
+def network():
+    if why := lacking("sshd", "ssh"):
+        pytest.skip(why)
+    with closing(Hosts("abc", loopback_names=True)) as hosts:
+        hosts.ssh_config = hosts.start_sshd("ab")
+        yield hosts
+
+
+class Client:
+    def __init__(self, project, hosts):
+        self.project, self.hosts = project, hosts
+        project.write("glaunch.toml", f'[plugins.ssh]\nconfig = "{hosts.ssh_config}"')
+
+    def start(self, *words, **options):
+        return self.project.start(*words, program=self.hosts.on("c", GLAUNCH), **options)
+
+    def run(self, *words, **options):
+        return self.project.finish(self.start(*words, **options))
+
+    def waiting_script(self):
+        """Its workers tell this machine when they run, and when they are told to stop."""
+        return self.project.script(f"""
+            here = {str(self.project.path)!r}
+            signal.signal(signal.SIGTERM, lambda *_: (open("saved", "w").close(), sys.exit()))
+            print("rank", RANK, "runs")
+            mark(f"{{here}}/ready{{RANK}}")
+            await_mark(f"{{here}}/go")
+            print("rank", RANK, "ends")
+            open(f"result{{RANK}}", "w").write("done")
+        """)
+
+    def folders_left(self):
+        run = self.project.show()["id"]
+        return [path for x in "ab" for path in self.hosts.home(x).glob(f".cache/glaunch/{run}")]
+
+
+@pytest.fixture
+def client(project, network):
+    yield Client(project, network)
+    for letter in "abc":
+        network.mend(letter)
+    network.assert_idle()
+
+
+BOTH = ("--hosts", "nodea,nodeb")
+
+
+def test_ddp_trains_on_two_hosts_and_every_trace_comes_back(project, client):
+    script = project.write("train.py", (ROOT / "examples/train_ddp.py").read_text())
+    result = client.run("--on", "ssh", *BOTH, "--profile", "--profile-steps", "2-3", script, "--epochs", 1)
+    assert result.code == 0, result
+    assert all(f"rank {rank} of 2 on cpu" in result.out for rank in (0, 1))
+    run = project.show()
+    assert [worker["host"] for worker in run["attempts"][0]["workers"]] == ["nodea", "nodeb"]
+    assert sorted(name[:5] for name in os.listdir(f"{run['folder']}/profile") if name.endswith(".gz")) == [
+        "rank0",
+        "rank1",
+    ]
+    assert os.listdir(f"{run['folder']}/glaunch_analysis")
+    assert client.folders_left() == []
+
+
+def test_a_bare_python_runs_the_code_with_its_plugins_and_only_what_was_named_travels(project, client):
+    project.write(".gitignore", "data/\n")
+    project.write("data/large.bin", "x")
+    project.write("my code/训练 lib.txt", "shipped")
+    project.write("seeds.py", "def glaunch_worker_env(worker): return {'SEED': str(worker.rank)}")
+    project.install("marks", {"marks": "marks"}, marks="def glaunch_worker_env(): return {'MARK': 'set'}")
+    script = project.script(
+        f"""
+        import glaunch, importlib.util
+        seen = [os.environ.get(name) for name in ("TEXT", "PRIVATE", "SEED", "MARK")]
+        facts = [os.path.exists("data"), open("my code/训练 lib.txt").read(), importlib.util.find_spec("psutil")]
+        print(json.dumps([glaunch.worker_info().rank, sys.argv[1:], seen, facts, len(os.environ["HF_TOKEN"])]))
+        print(os.environ["HF_TOKEN"], file=sys.stderr)
+        mark(f"{project.path}/ready{{RANK}}")
+        await_mark("{project.path}/go")
+    """,
+        name="my code/train $(it).py",
+    )
+    project.write("hosts.txt", "# the lab\nroot@nodea:22 slots=2\n\nnodeb  # one worker\n")
+    text = "\n".join(AWKWARD)
+    process = client.start(
+        *("--hostfile", "hosts.txt", "--set", f"ssh.python={find_python('3.10')}", "-p", "seeds.py"),
+        *("--env", f"TEXT={text}", "--secret", "HF_TOKEN", script, *AWKWARD),
+        env={"PRIVATE": "stays here", "HF_TOKEN": SECRET},
+    )
+    wait_for(lambda: project.has("ready0", "ready1", "ready2") or process.poll() is not None)
+    for other in client.hosts.processes():
+        with suppress(psutil.Error):
+            assert SECRET not in " ".join(other.cmdline())
+    stored = [
+        path for top in (project.state, client.hosts.home("a")) for path in top.rglob("*") if path.is_file()
+    ]
+    assert [path for path in stored if SECRET.encode() in path.read_bytes()] == []
+    project.write("go")
+    result = project.finish(process)
+    assert (result.code, result.err) == (0, "***\n" * 3), result
+    assert sorted(map(json.loads, result.lines)) == [
+        [rank, AWKWARD, [text, None, str(rank), "set"], [False, "shipped", None], len(SECRET)]
+        for rank in range(3)
+    ]
+
+
+def test_results_come_back_and_never_overwrite_newer_work(project, client):
+    for name in ("old.txt", "edited.txt", "untouched.txt"):
+        project.write(name, "before")
+    script = project.script(f"""
+        os.makedirs("out/deep")
+        open("both.txt", "w").write(str(RANK) * (RANK + 1))
+        if RANK == 0:
+            for name in ("old.txt", "edited.txt", "out/deep/new 文件"): open(name, "w").write("after")
+            open("out/large.pt", "w").write("x" * 5000)
+            time.sleep(0.02)
+            open("{project.path}/edited.txt", "w").write("mine")
+    """)
+    result = client.run(*BOTH, "--fetch-size", "1K", script)
+    assert result.code == 0, result
+    run = project.show()["id"]
+    names = ("old.txt", "edited.txt", f"edited.txt.{run}", "out/deep/new 文件", "both.txt", "both.txt.node1")
+    assert [(project.path / name).read_text() for name in names] == [
+        "after",
+        "mine",
+        "after",
+        "after",
+        "0",
+        "11",
+    ]
+    assert "1 file stayed behind, for --fetch-size: out/large.pt" in result.err
+    assert not project.has("out/large.pt")
+    assert client.run("fetch", run, "*.pt", "--json").json["fetched"]["files"] == ["out/large.pt"]
+    assert client.folders_left() == []
+    assert "nothing to fetch" in client.run("fetch").out
+
+
+def test_a_detached_run_is_handled_from_later_shells(project, client):
+    started = client.run(*BOTH, "--detach", "--fetch", "result0", client.waiting_script())
+    assert started.code == 0, started
+    run = started.out.strip()
+    assert client.run("runs", "--json").json["runs"][0]["status"] == "running"
+    follower = client.start("logs", "-f", run, "--rank", 1)
+    assert follower.stdout.readline() == b"rank 1 runs\n"
+    project.write("go")
+    assert project.finish(follower).out == "rank 1 ends\n"
+    shown = client.run("show", run, "--json").json
+    assert (shown["status"], shown["exit_code"]) == ("succeeded", 0)
+    assert client.run("fetch", run).code == 0
+    assert (project.has("result0"), project.has("result1")) == (True, False)
+    client.hosts.cut("c")
+    assert len(client.run("logs", run).lines) == 4
+
+
+def test_stop_ends_a_detached_run(project, client):
+    run = client.run(*BOTH, "--detach", client.waiting_script()).out.strip()
+    project.await_ready(2)
+    assert client.run("stop", run).out == f"run {run} stopped\n"
+
+
+def test_a_failure_gives_its_code_and_is_told_once(project, client):
+    script = project.script("sys.exit('broken') if RANK else linger()")
+    result = client.run(*BOTH, "--max-restarts", 1, script)
+    assert result.code == 1
+    assert (result.err.count("broken"), result.err.count("on nodeb) exited with code 1")) == (2, 2), result
+    assert project.show()["failure"]["rank"] == 1
+
+
+def test_ctrl_c_stops_the_workers_and_fetches_what_they_saved(project, client):
+    process = client.start(*BOTH, client.waiting_script())
+    project.await_ready(2)
+    process.send_signal(signal.SIGINT)
+    assert project.finish(process).code == 130
+    assert project.has("saved")
+
+
+@pytest.mark.parametrize("fault", ["killed client", "dropped link", "killed master"])
+def test_the_workers_end_with_the_client_its_link_or_their_master(project, client, fault):
+    process = client.start(*BOTH, "--node-timeout", 1.5, client.waiting_script())
+    project.await_ready(2)
+    if fault == "killed client":
+        process.kill()
+    else:
+        client.hosts.cut("c") if fault == "dropped link" else client.hosts.crash("a")
+    result = project.finish(process)
+    assert result.code == (-9 if fault == "killed client" else 125), result
+    wait_for(lambda: not client.hosts.processes("ab"))
+    if fault == "killed client":
+        assert client.run("show", "--json").json["status"] == "stopped"
+    else:
+        assert "nodea" in result.err
+
+
+@pytest.mark.parametrize(
+    ("host", "part"),
+    [("nodeb:2200", "Connection refused"), ("10.77.0.9", "10.77.0.9"), ("nobody@nodeb", "Permission denied")],
+)
+def test_a_host_that_refuses_or_never_answers_is_named_and_the_others_are_cleaned_up(
+    project, client, host, part
+):
+    result = client.run("--hosts", f"nodea,{host}", "--node-timeout", 1, project.script("print('ran')"))
+    assert result.is_one_message(125, f"cannot reach {host}", part)
+    assert client.folders_left() == []
+
+
+def test_an_unknown_host_key_is_not_accepted(project, client):
+    result = client.run(
+        "--hosts", "nodea", "--set", "ssh.options=UserKnownHostsFile=/dev/null", project.script()
+    )
+    assert result.is_one_message(125, "host key is not known")
+
+
+def test_a_host_without_a_new_enough_python_is_told_so(project, client):
+    result = client.run("--hosts", "nodea", "--set", f"ssh.python={find_python('3.8')}", project.script())
+    assert result.is_one_message(125, "nodea has no Python 3.10 or newer", "is 3.8")
+
+
+def test_a_node_that_cannot_start_ends_the_one_that_waits(project, client):
+    setup = 'test "$(hostname)" = nodeb || export PATH=$PATH:' + str(project.path / "bin")
+    project.write("bin/only-on-a", "#!/bin/sh\n")
+    (project.path / "bin/only-on-a").chmod(0o755)
+    result = client.run(*BOTH, "--set", f"ssh.setup={setup}", "--no-python", "only-on-a")
+    assert (result.code, "on nodeb: the program only-on-a is not on PATH" in result.err) == (127, True), (
+        result
+    )

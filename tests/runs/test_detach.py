@@ -1,0 +1,32 @@
+from support.project import wait_for
+
+
+def test_a_detached_local_run_is_handled_from_later_shells(project):
+    script = project.script("print('runs'); ready(); await_mark('go'); sys.exit(4) if RANK else linger()")
+    started = project.run("--detach", "--nproc-per-node", 2, script)
+    run = started.out.strip()
+    assert (started.code, project.show(run)["status"]) == (0, "running")
+    follower = project.start("logs", "-f", run)
+    project.await_ready(2)
+    project.write("go")
+    result = project.finish(follower)
+    assert result.lines == ["[0] runs", "[1] runs"]
+    assert "exited with code 4" in result.err
+    assert project.show(run)["exit_code"] == 4
+    assert "nothing to fetch" in project.run("fetch", run).out
+
+
+def test_stop_ends_it_and_python_can_detach_too(project):
+    script = project.script("ready(); linger()")
+    status, run = project.python(
+        f"import glaunch; o = glaunch.launch({script!r}, detach=True); print(o.status, o.run_id)"
+    ).out.split()
+    assert status == "running"
+    assert project.run("stop", run).out == f"run {run} stopped\n"
+    wait_for(lambda: not project.processes())
+
+
+def test_what_keeps_it_from_starting_is_told_at_once(project):
+    project.write("broken", "no first line")
+    (project.path / "broken").chmod(0o755)
+    assert project.run("--detach", "--no-python", "./broken").is_one_message(126, "#!/bin/sh")

@@ -1,0 +1,258 @@
+"""Hosts in network namespaces, with real sshd and Slurm. They have no route out."""
+
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_NUMBERS = itertools.count()
+_SBIN = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
+
+
+def lacking(*programs):
+    """Why hosts with these programs cannot be had here, or `None`."""
+    if os.geteuid() != 0:
+        return "test hosts need root"
+    if missing := [
+        name for name in ("ip", "nsenter", "unshare", *programs) if not shutil.which(name, path=_SBIN)
+    ]:
+        return f"{missing[0]} is not installed"
+    if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
+        return "namespaces are not allowed here"
+    return None
+
+
+def _run(*words, **options):
+    return subprocess.run(
+        list(map(str, words)), check=True, env={"PATH": _SBIN}, capture_output=True, **options
+    )
+
+
+class Hosts:
+    """`nodea`, `nodeb` and so on, at 10.77.0.1 and up, on interfaces `va`, `vb` of one switch.
+
+    With `loopback_names`, each host's own name means 127.0.0.1 to itself, as on a stock Debian.
+    """
+
+    def __init__(self, letters="ab", *, loopback_names=False):
+        self.letters = letters
+        self.folder = Path(tempfile.mkdtemp(prefix="hosts-"))
+        self._prefix = f"gl{os.getpid()}-{next(_NUMBERS)}"
+        self._daemons = []
+        switch = self._space("-")
+        steps = [f"netns add {self._space(letter)}" for letter in "-" + letters]
+        steps += [
+            f"link add v{x} netns {self._space(x)} type veth peer name s{x} netns {switch}" for x in letters
+        ]
+        self._ip(None, steps)
+        self._ip(
+            "-", ["link add switch up type bridge", *(f"link set s{x} master switch up" for x in letters)]
+        )
+        for number, letter in enumerate(letters, 1):
+            self._ip(
+                letter,
+                [
+                    f"addr add 10.77.0.{number}/24 dev v{letter}",
+                    f"addr add fd77::{number}/64 dev v{letter} nodad",
+                    "link set lo up",
+                    f"link set v{letter} up",
+                ],
+            )
+            own = [f"127.0.0.1 node{letter}"] * loopback_names
+            others = [
+                f"{prefix}10.77.0.{n} node{x} alias-{x}"
+                for n, x in enumerate(letters, 1)
+                for prefix in ("", "::ffff:")
+                if not (loopback_names and x == letter)
+            ]
+            (self.folder / f"hosts-{letter}").write_text(
+                "\n".join(["127.0.0.1 localhost", *own, *others, ""])
+            )
+
+    def on(self, letter, *words):
+        """The words that run a command on a host. It keeps its pid."""
+        enter = f'echo node{letter} > /proc/sys/kernel/hostname && mount --bind "$0" /etc/hosts && exec "$@"'
+        space = f"--net=/run/netns/{self._space(letter)}"
+        hosts = str(self.folder / f"hosts-{letter}")
+        return ("nsenter", space, "unshare", "--uts", "--mount", "sh", "-c", enter, hosts, *map(str, words))
+
+    def cut(self, letter):
+        """Packets then vanish, and no one is told."""
+        self._ip("-", [f"link set s{letter} nomaster"])
+
+    def mend(self, letter):
+        self._ip("-", [f"link set s{letter} master switch"])
+
+    def processes(self, letter=None):
+        """All but the daemons."""
+        spaces = {os.stat(f"/run/netns/{self._space(x)}").st_ino for x in letter or self.letters}
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                is_here = os.stat(f"/proc/{process.pid}/ns/net").st_ino in spaces
+                if is_here and process.status() != "zombie" and not self._is_daemon(process):
+                    found.append(process)
+        return found
+
+    def crash(self, letter):
+        """Kill all that runs there, with no time for last words."""
+        victims = self.processes(letter)
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in victims:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+
+    def assert_idle(self, seconds=20):
+        deadline = time.monotonic() + seconds
+        while (left := self.processes()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        described = [process.as_dict(["pid", "cmdline"]) for process in left]
+        for letter in self.letters * bool(left):
+            self.crash(letter)
+        assert not left, f"processes were left on the hosts: {described}"
+
+    def start_sshd(self, letters=None):
+        """Returns the path of a client config that reaches them. Each host has a home of its own."""
+        folder = self.folder
+        os.makedirs("/run/sshd", exist_ok=True)
+        for key in ("host-key", "user-key"):
+            _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
+        (folder / "known_hosts").write_text("* " + (folder / "host-key.pub").read_text())
+        for letter in letters or self.letters:
+            self.home(letter).mkdir()
+            (config := folder / f"sshd-{letter}").write_text(
+                f"HostKey {folder}/host-key\nAuthorizedKeysFile {folder}/user-key.pub\nPidFile {folder}/sshd-{letter}.pid\n"
+                f"SetEnv HOME={self.home(letter)}\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
+                "PermitRootLogin prohibit-password\nStrictModes no\nUsePAM no\nMaxStartups 200\n"
+                "KexAlgorithms curve25519-sha256\nClientAliveInterval 2\n"
+            )
+            self._start_daemon(letter, shutil.which("sshd", path=_SBIN), "-D", "-f", config)
+        self._await(lambda: all((folder / f"sshd-{x}.pid").exists() for x in letters or self.letters), "sshd")
+        (folder / "ssh_config").write_text(
+            f"IdentityFile {folder}/user-key\nIdentitiesOnly yes\nIdentityAgent none\n"
+            f"UserKnownHostsFile {folder}/known_hosts\nGlobalKnownHostsFile /dev/null\n"
+        )
+        return folder / "ssh_config"
+
+    def home(self, letter):
+        return self.folder / f"home-{letter}"
+
+    def start_slurm(self):
+        """Returns the path of `slurm.conf`. Each node has two CPUs, and two stand-ins for GPUs."""
+        folder = self.folder
+        (folder / "state").mkdir()
+        _run("mungekey", "-c", "-k", folder / "munge.key")
+        for minor, name in ((3, "gpu0"), (5, "gpu1")):
+            _run("mknod", folder / name, "c", 1, minor)
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
+        settings = {
+            "ClusterName": "test",
+            "SlurmctldHost": "nodea(10.77.0.1)",
+            "SlurmUser": "root",
+            "AuthType": "auth/munge",
+            "AuthInfo": f"socket={folder}/munge.sock,cred_expire=5",
+            "StateSaveLocation": folder / "state",
+            "SlurmdSpoolDir": folder / "spool-%n",
+            "SlurmctldPidFile": folder / "controller.pid",
+            "SlurmdPidFile": folder / "%n.pid",
+            "SlurmctldLogFile": folder / "controller.log",
+            "SlurmdLogFile": folder / "%n.log",
+            "ProctrackType": "proctrack/linuxproc",
+            "TaskPlugin": "task/affinity",
+            "SelectType": "select/cons_tres",
+            "SelectTypeParameters": "CR_CPU",
+            "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
+            "MpiDefault": "none",
+            "ReturnToService": 2,
+            "KillWait": 10,
+            "SlurmdParameters": "config_overrides",
+            "GresTypes": "gpu",
+        }
+        lines = [f"{key}={value}" for key, value in settings.items()]
+        lines += [
+            f"NodeName=node{x} NodeAddr=10.77.0.{n} CPUs=2 Gres=gpu:2" for n, x in enumerate(self.letters, 1)
+        ]
+        (conf := folder / "slurm.conf").write_text(
+            "\n".join([*lines, "PartitionName=main Nodes=ALL Default=YES State=UP", ""])
+        )
+        files = [
+            word
+            for kind, end in (
+                ("key-file", "key"),
+                ("socket", "sock"),
+                ("pid-file", "pid"),
+                ("seed-file", "seed"),
+            )
+            for word in (f"--{kind}", folder / f"munge.{end}")
+        ]
+        self._start_daemon("a", "munged", "-F", "--force", *files)
+        self._await((folder / "munge.sock").exists, "munged")
+        self._start_daemon("a", "slurmctld", "-D", "-f", conf)
+        for letter in self.letters:
+            self._start_daemon(letter, "slurmd", "-D", "-f", conf)
+        self._await(
+            lambda: self.slurm("sinfo", "-h", "-o", "%t %D").strip() == f"idle {len(self.letters)}", "Slurm"
+        )
+        return conf
+
+    def slurm(self, *words):
+        environment = {"PATH": _SBIN, "SLURM_CONF": str(self.folder / "slurm.conf")}
+        return subprocess.run(
+            self.on("a", *words), env=environment, capture_output=True, text=True, timeout=60
+        ).stdout
+
+    def close(self):
+        try:
+            self.assert_idle()
+        finally:
+            for daemon in self._daemons:
+                daemon.kill()
+                daemon.wait()
+            self._daemons = []
+            for letter in self.letters:
+                self.crash(letter)
+            self._ip(None, [f"netns del {self._space(letter)}" for letter in "-" + self.letters])
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _space(self, letter):
+        return f"{self._prefix}{letter}"
+
+    def _ip(self, letter, steps):
+        _run(
+            "ip",
+            *(["-n", self._space(letter)] if letter else []),
+            "-batch",
+            "-",
+            input="\n".join(steps).encode(),
+        )
+
+    def _is_daemon(self, process):
+        pids = {daemon.pid for daemon in self._daemons}
+        return process.pid in pids or (process.ppid() in pids and process.name() == "slurmscriptd")
+
+    def _start_daemon(self, letter, *words):
+        with open(self.folder / "daemons.log", "ab") as log:
+            self._daemons.append(
+                subprocess.Popen(
+                    self.on(letter, *words),
+                    env={"PATH": _SBIN},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
+            )
+
+    def _await(self, condition, what):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, (
+                f"{what} did not start: {(self.folder / 'daemons.log').read_text()}"
+            )
+            time.sleep(0.05)
