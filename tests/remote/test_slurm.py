@@ -156,8 +156,8 @@ def test_a_detached_job_is_handled_from_later_shells(project, login):
 def test_the_warning_reaches_the_workers_and_the_job_is_queued_again(project, login):
     script = project.script("""
         if os.environ.get("SLURM_RESTART_COUNT"): sys.exit(print("resumed"))
-        signal.signal(signal.SIGUSR1, lambda *_: (mark(f"warned{RANK}"), await_mark("warned0", "warned1"), os._exit(99)))
-        ready(); linger()
+        signal.signal(signal.SIGUSR1, lambda *_: mark(f"warned{RANK}"))
+        ready(); await_mark("warned0", "warned1"); sys.exit(99)
     """)
     process = login.start(*TWO, "--set", "slurm.requeue=1", script)
     project.await_ready(2)

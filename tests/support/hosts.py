@@ -128,7 +128,8 @@ class Hosts:
         for letter in letters or self.letters:
             self.home(letter).mkdir()
             (config := folder / f"sshd-{letter}").write_text(
-                f"HostKey {folder}/host-key\nAuthorizedKeysFile {folder}/user-key.pub\nPidFile {folder}/sshd-{letter}.pid\n"
+                f"HostKey {folder}/host-key\nAuthorizedKeysFile {folder}/user-key.pub\n"
+                f"PidFile {folder}/sshd-{letter}.pid\n"
                 f"SetEnv HOME={self.home(letter)}\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
                 "PermitRootLogin prohibit-password\nStrictModes no\nUsePAM no\nMaxStartups 200\n"
                 "KexAlgorithms curve25519-sha256\nClientAliveInterval 2\n"

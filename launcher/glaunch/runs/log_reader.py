@@ -90,7 +90,9 @@ class _Tail:
 
     def next_attempt(self) -> None:
         number, self.attempts_seen = self.attempts_seen, self.attempts_seen + 1
-        if not os.path.isdir(folder := f"{self._folder}/attempt_{number}"):
+        folder = f"{self._folder}/attempt_{number}"
+        # The copy of a node's record has no folder for an attempt until a worker has written something.
+        if not (os.path.isdir(folder) or os.path.basename(os.path.dirname(self._folder)) == "nodes"):
             messages.note(f"the logs of attempt {number} were not kept (--log-size, --log-dir).")
         attempt = self._attempts[number]
         self._cursors = [

@@ -112,7 +112,7 @@ def _srun(environ: Mapping[str, str], nodes: int) -> list[str]:
         *(
             f"-u{name}"
             for name in environ
-            if re.fullmatch(r"(SLURM|SRUN)_(\w+_PER_TASK|NTASKS_PER_\w+|GPU_BIND|TRES_BIND)", name)
+            if re.fullmatch(r"(SLURM|SRUN)_(\w+_PER_TASK|NTASKS_PER_\w+|GPUS|GPU_BIND|TRES_BIND)", name)
         ),
         "srun",
         f"--nodes={nodes}",
@@ -125,4 +125,19 @@ def _srun(environ: Mapping[str, str], nodes: int) -> list[str]:
         "--input=all",
         "--kill-on-bad-exit=0",
         "--quiet",
+        *_gpus(environ, held),
     ]
+
+
+def _gpus(environ: Mapping[str, str], nodes: int) -> list[str]:
+    """Of GPUs that were requested by task or for the whole job, a step gets too few unless it asks by node."""
+    model, colon, count = (environ.get("SLURM_GPUS_PER_TASK") or environ.get("SLURM_GPUS", "")).rpartition(
+        ":"
+    )
+    if not count.isdecimal():
+        return []
+    if environ.get("SLURM_GPUS_PER_TASK"):
+        each = int(count) * min(_tasks_on(environ, node) or 1 for node in range(nodes))
+    else:
+        each = min(int(count) // nodes, number(environ, "SLURM_GPUS_ON_NODE", default=int(count)))
+    return [f"--gpus-per-node={model}{colon}{each}"] if each else []

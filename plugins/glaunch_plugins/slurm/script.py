@@ -15,13 +15,15 @@ _REQUEUE = """\
 warn() {{
     warned=yes
     kill -USR1 "$step"
-    if [ "${{SLURM_RESTART_COUNT:-0}}" -lt {times} ]; then
-        {{ sleep {grace} && scontrol requeue "$SLURM_JOB_ID"; }} &
+    if [ -z "$timer" ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt {times} ]; then
+        {{ trap 'kill $!' TERM; sleep {grace} & wait $! && scontrol requeue "$SLURM_JOB_ID"; }} &
+        timer=$!
     fi
 }}
 """
 _WAIT = """\
 while wait "$step"; code=$?; kill -0 "$step" 2> /dev/null; do :; done
+[ -z "$timer" ] || kill "$timer" 2> /dev/null
 if [ "$code" != 0 ] && [ -n "$warned" ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt {times} ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
@@ -59,7 +61,7 @@ def batch_script(launch: glaunch.Launch, settings: Settings) -> str:
         order_path(launch.run_id),
     ]
     lines += [
-        "warned=",
+        "warned= timer=",
         _REQUEUE.format(times=settings.requeue, grace=(warning or 0) * 3 // 4).rstrip(),
         "trap warn USR1",
         "trap : TERM  # Slurm signals the nodes too, and they need time to stop.",
