@@ -64,7 +64,10 @@ class Launch(Protocol):
         """Run the workers on this machine until the job ends. Only `submit` may call it."""
 
     def remember(self, **facts: Any) -> None:
-        """Store JSON data in the run record, where later commands find it as `Run.facts`."""
+        """Store JSON data in the run record, where later commands find it as `Run.facts`.
+
+        `glaunch show` prints those whose names do not start with `_`.
+        """
 
     def bundle(self, *, code: bool = True) -> Bundle:
         """List what a machine without this one's files needs. Without `code`, only glaunch and its plugins."""

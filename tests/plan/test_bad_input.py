@@ -48,7 +48,7 @@ from support.project import GLAUNCH
         ("--nnodes 3:2 train.py", 2, "MIN:MAX"),
         ("--nnodes 2 --node-rank 2 train.py", 2, "ranks 0 to 1"),
         ("--nnodes 2 --standalone train.py", 2, "one node"),
-        ("--nnodes 2 --rdzv-backend c10d train.py", 2, "use static"),
+        ("--nnodes 2 --rdzv-backend c10d --rdzv-conf is_host train.py", 2, "pairs such as"),
         ("--rdzv-backend c1od train.py", 2, "Did you mean c10d?"),
         ("--rdzv-endpoint node0 train.py", 2, "HOST:PORT"),
         ("--tee 4 train.py", 2, "3 (both)"),

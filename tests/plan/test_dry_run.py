@@ -28,11 +28,13 @@ def test_the_dry_run_is_what_a_real_run_does(project):
         (2, 0, 1, {}),
         (3, 1, 1, {}),
     ]
+    others = [project.start(*words[:-2], "--node-rank", rank, "--no-python", "true") for rank in (0, 2)]
     seen = sorted(map(json.loads, project.run(*words).lines), key=lambda view: view[1]["RANK"])
     for worker, (argv, env) in zip(plan["workers"], seen, strict=True):
         added = {name: value for name, value in env.items() if name not in project.env}
         assert argv == worker["argv"]
         assert added | {"TORCHELASTIC_ERROR_FILE": ""} == worker["env"] | {"TORCHELASTIC_ERROR_FILE": ""}
+    assert [project.finish(other).code for other in others] == [0, 0]
 
 
 def test_the_dry_run_for_people(project):
@@ -84,7 +86,6 @@ def test_an_ipv6_endpoint(project):
         "--start-method fork",
         "--event-log-handler console",
         "--logs-specs mine",
-        "--rdzv-conf timeout=60",
         "--master-port 1234 --standalone",
         "--master-addr node0",
         "--profile-steps 2-3",

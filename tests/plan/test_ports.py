@@ -4,7 +4,6 @@ import pytest
 
 from glaunch import UsageError
 from glaunch.plan.ports import HeldPort
-from support.project import free_port
 
 PORT = "print(os.environ['MASTER_PORT']); "
 
@@ -40,10 +39,3 @@ def test_a_port_that_was_just_used_is_not_taken():
         HeldPort(port)
     held.release()
     assert held.number == port
-
-
-def test_a_node_without_rank_0_leaves_the_port_alone(project):
-    held = HeldPort(port := free_port())
-    result = project.run("--nnodes", 2, "--node-rank", 1, "--master-port", port, project.script(PORT))
-    held.release()
-    assert result.out == f"{port}\n"

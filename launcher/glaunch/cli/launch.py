@@ -52,11 +52,14 @@ def _prepare(resolved: Resolved, words: list[str]) -> PreparedLaunch:
     try:
         return PreparedLaunch(resolved)
     except GlaunchError as error:
+        import shutil
+
         from glaunch.cli.main import COMMANDS
 
         first = words[0] if words else ""
         advice = suggestion(first, COMMANDS, "Try glaunch --help." if first == "help" else "")
-        if error.exit_code == NOT_FOUND and first.isalpha() and not os.path.exists(first) and advice:
+        is_unknown = first.isalpha() and not (os.path.exists(first) or shutil.which(first))
+        if error.exit_code == NOT_FOUND and is_unknown and advice:
             raise GlaunchError(
                 f"{first} is no command and no script. {advice}", exit_code=NOT_FOUND
             ) from None

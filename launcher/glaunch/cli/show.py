@@ -63,7 +63,7 @@ def _facts(run: Mapping[str, Any]) -> list[tuple[str, object]]:
         ("World size", _world_size(run)),
         ("Started", moment(run["started"])),
         ("Took", duration(run)),
-        *((name, _spelt(value)) for name, value in run["facts"].items()),
+        *((name, _spelt(value)) for name, value in run["facts"].items() if not name.startswith("_")),
         ("Log folder", run["log_folder"]),
         ("Record", run["folder"]),
     ]

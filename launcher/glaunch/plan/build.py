@@ -41,6 +41,7 @@ class Planner:
         self._probe = _probe(job, inherited)
         self._size = worker_count(job, self._probe)
         _check_settings(job, self._size)
+        self._commands = [worker_argv(job, local_rank) for local_rank in range(self._size)]
         for script in dict.fromkeys(
             with_local_rank(job.script, rank) for rank in range(0 if job.machine else self._size)
         ):
@@ -48,6 +49,14 @@ class Planner:
 
     def first_plan(self) -> Plan:
         plan = self._plan(self.meeting)
+        if (
+            self.meeting.nodes > 1
+            and self.meeting.port
+            and not (self.job.master_addr or self.job.rdzv_endpoint)
+        ):
+            messages.note(
+                "no --master-addr or --rdzv-endpoint: the nodes meet at 127.0.0.1, so all must be on this machine."
+            )
         for name in invalid_variables(self._inherited):
             count = plan.workers[0].env[name]
             messages.warn(f"{name}={self._inherited[name][:20]!r} is not a thread count; using {count}.")
@@ -93,7 +102,7 @@ class Planner:
                 rank=node.ranks[local_rank],
                 local_rank=local_rank,
                 node_rank=meeting.node_rank,
-                argv=worker_argv(job, local_rank),
+                argv=self._commands[local_rank],
                 env={},
                 device=devices[local_rank],
                 binding=bindings[local_rank],

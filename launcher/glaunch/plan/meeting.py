@@ -120,10 +120,6 @@ def _endpoint(job: Job, nodes: int, default_port: int, *, needs_port: bool) -> t
     else:
         address = _bare_host(job.master_addr or "127.0.0.1", "--master-addr")
         port = default_port if job.master_port is None else job.master_port
-        if nodes > 1 and not job.master_addr:
-            messages.note(
-                "no --master-addr or --rdzv-endpoint: the nodes meet at 127.0.0.1, so all must be on this machine."
-            )
     if port == 0 and nodes > 1:
         raise UsageError("port 0 means any free port, which the other nodes cannot know. Give a fixed one.")
     return address, port

@@ -1,5 +1,6 @@
 """A run on hosts that SSH reaches: starting it, following it, and everything that a later command does."""
 
+import json
 import signal
 import threading
 import time
@@ -178,6 +179,15 @@ class SshRun(ExitStack):
         finally:
             fetch.finish()
         return fetch.fetched
+
+    def stacks(self) -> list[dict[str, Any]]:
+        """As for `Provider.stacks`."""
+        (node := self._nodes[0]).sync()
+        record: Any = node.record
+        if not (node.is_alive and record and record.get("socket")):
+            raise GlaunchError(f"run {self._run.id} has no workers on {node.host} now.")
+        answer = node.connection.ask("ask_launcher", b"stacks\n", socket=record["socket"])["answer"]
+        return list(json.loads(answer or "[]"))
 
     def remove(self) -> bool:
         """Remove the run's files from the hosts, if it has ended. True if they are gone."""

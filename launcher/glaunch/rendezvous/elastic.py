@@ -100,7 +100,7 @@ class Elastic(Peers):
         self._absent = None
         messages.trace(f"rendezvous: node {joined['node_rank']} of {joined['nodes']}")
         if offers := joined["offers"]:
-            meeting = self._placed(joined["address"], offers[0]["port"])
+            meeting = self._placed(offers[0]["address"] or joined["address"], offers[0]["port"])
             seat = self._seat._replace(
                 meeting=meeting,
                 position=meeting.node_rank,

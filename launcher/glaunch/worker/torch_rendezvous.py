@@ -118,7 +118,7 @@ class Driver:
 
         def assign(agent: Any, store: Any, node_rank: int, *rest: Any) -> Any:
             # torch's exchange waits for every node, so all offers are there once it is over.
-            store.set(_OFFER.format(node_rank), json.dumps({**self._offer, "has_store": self._has_store}))
+            store.set(_OFFER.format(node_rank), json.dumps(self._offer))
             return base._assign_worker_ranks(agent, store, node_rank, *rest)
 
         # torch's own agent does the talking. It never starts a worker.
@@ -126,7 +126,7 @@ class Driver:
         self._agent = type("Agent", (base,), methods)(spec)
 
     def join(self, order: dict[str, Any]) -> None:
-        self._offer = order["offer"]
+        self._offer = {**order["offer"], "address": self._settings["address"], "has_store": self._has_store}
         expected = None if order["absent"] is None else self._shortcuts.start_afresh(order["absent"])
         joined = threading.Event()
         teller = threading.Thread(target=self._tell_progress, args=(joined, expected), daemon=True)

@@ -10,24 +10,17 @@ from glaunch_plugins.slurm.settings import Settings
 
 _DEFAULT_WARNING = 120
 _LIMIT_MARGIN = 60
+_WAIT = 'while wait "$step"; code=$?; kill -0 "$step" 2> /dev/null; do :; done'
 # The workers get all of the warning but the time that Slurm needs to queue the job again.
 _REQUEUE = """\
+requeue() {{ [ "${{SLURM_RESTART_COUNT:-0}}" -lt {times} ] && scontrol requeue "$SLURM_JOB_ID"; }}
 warn() {{
-    warned=yes
     kill -USR1 "$step"
-    if [ -z "$timer" ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt {times} ]; then
-        {{ trap 'kill $!' TERM; sleep {grace} & wait $! && scontrol requeue "$SLURM_JOB_ID"; }} &
-        timer=$!
-    fi
+    [ -n "$timer" ] || {{ {{ trap 'kill $!' TERM; sleep {grace} & wait $! && requeue; }} & timer=$!; }}
 }}
-"""
-_WAIT = """\
-while wait "$step"; code=$?; kill -0 "$step" 2> /dev/null; do :; done
-[ -z "$timer" ] || kill "$timer" 2> /dev/null
-if [ "$code" != 0 ] && [ -n "$warned" ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt {times} ]; then
-    scontrol requeue "$SLURM_JOB_ID"
-fi
-"""
+timer=
+trap warn USR1"""
+_REQUEUE_IF_WARNED = '[ -z "$timer" ] || { kill "$timer" 2> /dev/null; [ "$code" = 0 ] || requeue; }'
 
 
 def order_path(run_id: str) -> str:
@@ -60,14 +53,16 @@ def batch_script(launch: glaunch.Launch, settings: Settings) -> str:
         "--run-order",
         order_path(launch.run_id),
     ]
+    grace = (warning or 0) * 3 // 4
     lines += [
-        "warned= timer=",
-        _REQUEUE.format(times=settings.requeue, grace=(warning or 0) * 3 // 4).rstrip(),
-        "trap warn USR1",
+        _REQUEUE.format(times=settings.requeue, grace=grace)
+        if settings.requeue
+        else "trap 'kill -USR1 $step' USR1",
         "trap : TERM  # Slurm signals the nodes too, and they need time to stop.",
         f"{shlex.join(srun)} &",
         "step=$!",
-        _WAIT.format(times=settings.requeue).rstrip(),
+        _WAIT,
+        *([_REQUEUE_IF_WARNED] if settings.requeue else []),
         'exit "$code"',
     ]
     return "\n".join(lines) + "\n"

@@ -42,7 +42,7 @@ class SshProvider(glaunch.Provider):
 
     def submit(self, launch: glaunch.Launch, request: glaunch.Request) -> glaunch.Outcome:
         run = launch.run
-        run.remember(hosts=list(map(str, self._hosts)), pythons=self._hosts[0].python)
+        run.remember(hosts=list(map(str, self._hosts)), _pythons=self._hosts[0].python)
         with glaunch.SshRun(run, self._hosts) as remote:
             remote.start(launch, self._bundle)
             try:
@@ -108,7 +108,7 @@ class SshProvider(glaunch.Provider):
         return found[:most]
 
     def _reach(self, run: glaunch.Run) -> glaunch.SshRun:
-        template = replace(self._template, python=run.facts["pythons"])
+        template = replace(self._template, python=run.facts["_pythons"])
         return glaunch.SshRun(run, hosts.from_flags(run.facts["hosts"], template))
 
     def _collect(self, run: glaunch.Run, remote: glaunch.SshRun) -> None:

@@ -105,6 +105,12 @@ class Agent:
             else:
                 self._wire.send("end", path=path, problem=None, mode=status.st_mode & 0o777)
 
+    def ask_launcher(self, request: dict[str, Any], question: bytes) -> dict[str, Any]:
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("r") as answers:
+            connection.connect(f"\0{request['socket']}")
+            connection.sendall(question)
+            return {"answer": answers.readline()}
+
     def remove(self, request: dict[str, Any], data: bytes) -> None:
         if self._living_launcher() is None:
             folders.remove_node(self._run, self._node)

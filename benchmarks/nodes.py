@@ -1,0 +1,154 @@
+"""Many nodes, beside torchrun: start-up, a node's death, and SSH fan-out. All nodes are on this machine.
+
+.venv/bin/python benchmarks/nodes.py [startup] [death] [fanout]
+"""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+import psutil
+
+from harness import Bench, describe_machine, installed, medians, print_header, print_row
+
+LOGIN_SECONDS = 1
+# Prints when it has met its peers, and then trains for ever with this many seconds between all-reduces.
+TRAINING = """
+import os, sys, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(1))
+print(dist.get_world_size(), flush=True)
+while True:
+    time.sleep(float(sys.argv[1]))
+    dist.all_reduce(torch.ones(1))
+"""
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def static(launcher: Sequence[str]) -> list[list[str]]:
+    where = ["--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    return [[*launcher, *where, "--node-rank", str(rank)] for rank in (0, 1)]
+
+
+def c10d(launcher: Sequence[str], nodes: str = "2") -> list[list[str]]:
+    where = ["--nnodes", nodes, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    more = ["--rdzv-id", "job", "--local-addr", "127.0.0.1", "--max-restarts", "1" if ":" in nodes else "0"]
+    return [[*launcher, *where, *more, "--rdzv-conf", f"is_host={is_host}"] for is_host in (1, 0)]
+
+
+def kill_tree(launcher: subprocess.Popen[bytes]) -> None:
+    with suppress(psutil.Error):
+        tree = [root := psutil.Process(launcher.pid), *root.children(recursive=True)]
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in tree:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+    launcher.wait()
+
+
+def startup(bench: Bench) -> None:
+    empty = bench.script("empty.py", "")
+    for name, commands in (("static", static), ("c10d", c10d)):
+
+        def measure(launcher: Sequence[str], make: object = commands) -> float:
+            assert callable(make)
+            started = time.perf_counter()
+            codes = [node.wait() for node in [bench.start([*words, empty]) for words in make(launcher)]]
+            assert codes == [0, 0], codes
+            return time.perf_counter() - started
+
+        compare(
+            f"Empty two-node job, {name}",
+            medians(5, partial(measure, bench.torchrun), partial(measure, bench.glaunch)),
+        )
+
+
+def death(bench: Bench) -> None:
+    script = bench.script("training.py", TRAINING)
+
+    def measure(launcher: Sequence[str], step: float, is_elastic: bool) -> float:
+        commands = c10d(launcher, "1:2") if is_elastic else static(launcher)
+        survivor, victim = (bench.start([*words, script, str(step)], subprocess.PIPE) for words in commands)
+        assert survivor.stdout is not None
+        try:
+            assert survivor.stdout.readline() == b"2\n"
+            time.sleep(0.5)
+            kill_tree(victim)
+            started = time.perf_counter()
+            if is_elastic:
+                assert survivor.stdout.readline() == b"1\n"
+            else:
+                assert survivor.wait() != 0
+            return time.perf_counter() - started
+        finally:
+            kill_tree(survivor)
+            kill_tree(victim)
+
+    for title, step, is_elastic, rounds in (
+        ("A node's death to the other's end, 10 ms steps", 0.01, False, 3),
+        ("The same with 10 s steps", 10, False, 1),
+        ("A node's death to the other's next all-reduce, elastic", 0.01, True, 1),
+    ):
+        compare(
+            title,
+            medians(
+                rounds, *(partial(measure, x, step, is_elastic) for x in (bench.torchrun, bench.glaunch))
+            ),
+        )
+
+
+def fanout(bench: Bench) -> None:
+    """Each login is a real sshd, started through a proxy command that first waits as a distant host would."""
+    folder = bench.folder / "ssh"
+    (bench.folder / "code").mkdir()
+    folder.mkdir()
+    with suppress(OSError):
+        os.makedirs("/run/sshd", exist_ok=True)
+    for key in ("host", "user"):
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
+    (folder / "known").write_text("* " + (folder / "host.pub").read_text())
+    (folder / "server").write_text(
+        f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nStrictModes no\nUsePAM no\n"
+        f"SetEnv HOME={folder}\nKexAlgorithms curve25519-sha256\n"
+    )
+    sshd = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
+    (config := folder / "client").write_text(
+        f"ProxyCommand sh -c 'sleep {LOGIN_SECONDS}; exec {sshd} -i -f {folder}/server'\n"
+        f"IdentityFile {folder}/user\nUserKnownHostsFile {folder}/known\n"
+    )
+    launch = [*bench.glaunch, "--set", f"ssh.config={config}", "--code", "code", "--master-addr", "127.0.0.1"]
+    bench.seconds([*launch, "--hosts", "n1", "--no-python", "true"])
+    print_header("Hosts", "One `ssh HOST true` after another", "A whole job with `--hosts`", "Ratio")
+    for count in (1, 8, 32):
+        in_turn = sum(bench.seconds(["ssh", "-F", str(config), f"n{host}", "true"]) for host in range(count))
+        at_once = bench.seconds([*launch, "--hosts", f"n[1-{count}]", "--no-python", "true"])
+        print_row(count, f"{in_turn:.1f} s", f"{at_once:.1f} s", f"{in_turn / at_once:.1f}")
+
+
+def compare(title: str, seconds: Sequence[float]) -> None:
+    print_row(title, f"{seconds[0]:.2f} s", f"{seconds[1]:.2f} s", f"{seconds[0] / seconds[1]:.1f}")
+
+
+def main() -> None:
+    print(describe_machine())
+    print_header("Measure", "torchrun", "glaunch", "Ratio")
+    with installed() as bench:
+        for measure in (startup, death, fanout):
+            if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                measure(bench)
+
+
+if __name__ == "__main__":
+    main()
