@@ -14,6 +14,7 @@ _HOMES = {
     "Bundle": "remote.bundle",
     "Cluster": "cluster",
     "Device": "host.model",
+    "Event": "events",
     "Fetched": "remote.fetching",
     "Finding": "analysis.api",
     "GlaunchError": "errors",
@@ -45,10 +46,12 @@ _HOMES = {
     "bind_cpu": "worker.binding",
     "decoded": "encoding",
     "format_cpu_list": "host.cpu_lists",
+    "heartbeat": "worker.progress",
     "hookimpl": "hookspecs",
     "launch": "python_launch",
     "note": "messages",
     "parse_cpu_list": "host.cpu_lists",
+    "pause_hang_watch": "worker.progress",
     "print_table": "cli.printing",
     "state_folder": "runs.storage",
     "warn": "messages",
@@ -61,6 +64,7 @@ __all__ = [
     "Bundle",
     "Cluster",
     "Device",
+    "Event",
     "Fetched",
     "Finding",
     "GlaunchError",
@@ -92,10 +96,12 @@ __all__ = [
     "bind_cpu",
     "decoded",
     "format_cpu_list",
+    "heartbeat",
     "hookimpl",
     "launch",
     "note",
     "parse_cpu_list",
+    "pause_hang_watch",
     "print_table",
     "state_folder",
     "warn",
@@ -110,6 +116,7 @@ if TYPE_CHECKING:
     from glaunch.config.job import Job
     from glaunch.encoding import decoded
     from glaunch.errors import GlaunchError, UsageError
+    from glaunch.events import Event
     from glaunch.hookspecs import hookimpl
     from glaunch.host.cpu_lists import format_cpu_list, parse_cpu_list
     from glaunch.host.model import Device, Host
@@ -130,6 +137,7 @@ if TYPE_CHECKING:
     from glaunch.worker.binding import bind_cpu
     from glaunch.worker.grid import Grid
     from glaunch.worker.info import WorkerInfo, worker_info
+    from glaunch.worker.progress import heartbeat, pause_hang_watch
 else:
 
     def __getattr__(name: str) -> object:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from glaunch.analysis.api import ProfileReader, Recipe
     from glaunch.cluster import Cluster
     from glaunch.config.job import Job
+    from glaunch.events import Event
     from glaunch.placement.api import Affinity, Topology
     from glaunch.plan.model import Worker
     from glaunch.provider import Provider
@@ -219,5 +220,20 @@ def glaunch_command(settings: Any) -> click.Command | Iterable[click.Command] | 
             print("hello")
 
         return greet
+    ```
+    """
+
+
+@hookspec
+def glaunch_event(event: Event, settings: Any) -> None:
+    """Observe the run. It is called in order, on one node, in a thread of its own; if it raises, the job goes on.
+
+    ```python
+    import glaunch
+
+    @glaunch.hookimpl
+    def glaunch_event(event):
+        with open("events.log", "a") as log:
+            print(event.kind, event.message, file=log)
     ```
     """

@@ -101,7 +101,7 @@ class Launch(Protocol):
 class Provider(ABC):
     """A place to run, chosen by `--on NAME`.
 
-    `status`, `logs`, `stop` and `fetch` are called by later commands, in another process. As given here, they
+    `status`, `logs`, `stop`, `stacks` and `fetch` are called by later commands, in another process. As given here, they
     suit a provider whose `submit` runs the workers through `Launch.run_here`.
     """
 
@@ -138,6 +138,12 @@ class Provider(ABC):
         from glaunch.runs.stopping import stop_launcher
 
         stop_launcher(run)
+
+    def stacks(self, run: Run) -> list[dict[str, Any]]:
+        """The `workers` of `glaunch stacks --json`, which that command gives on any of the run's nodes."""
+        from glaunch.runs.asking import stacks_of
+
+        return stacks_of(run)
 
     def fetch(self, run: Run, globs: Sequence[str]) -> Fetched | None:
         """Bring the run's results, or those that `globs` name, here. `None` if they were made here."""

@@ -148,6 +148,8 @@ def test_a_detached_job_is_handled_from_later_shells(project, login):
     follower = login.start("logs", "-f", run, "--rank", 1)
     assert follower.stdout.readline() == b"runs\n"
     assert login.run("show", run, "--json").json["status"] == "running"
+    elsewhere = project.run("stacks", run, "--json", program=login.hosts.on("b", GLAUNCH))
+    assert [worker["host"] for worker in elsewhere.json["workers"]] == ["nodea", "nodeb"]
     assert login.run("stop", run).out == f"run {run} stopped\n"
     assert project.finish(follower).out == "saved\n"
     assert project.show(run)["exit_code"] == 143

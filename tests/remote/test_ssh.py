@@ -157,6 +157,10 @@ def test_a_detached_run_is_handled_from_later_shells(project, client):
     assert client.run("runs", "--json").json["runs"][0]["status"] == "running"
     follower = client.start("logs", "-f", run, "--rank", 1)
     assert follower.stdout.readline() == b"rank 1 runs\n"
+    assert [worker["host"] for worker in client.run("stacks", run, "--json").json["workers"]] == [
+        "nodea",
+        "nodeb",
+    ]
     project.write("go")
     assert project.finish(follower).out == "rank 1 ends\n"
     shown = client.run("show", run, "--json").json

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import click
 
-from glaunch.cli import analyze, completion, config, fetch, host, logs, plugins, runs, show, stop
+from glaunch.cli import analyze, completion, config, fetch, host, logs, plugins, runs, show, stacks, stop
 from glaunch.errors import UsageError, suggestion
 
 SUBCOMMANDS = (
@@ -12,6 +12,7 @@ SUBCOMMANDS = (
     runs.runs,
     show.show,
     logs.logs,
+    stacks.stacks,
     stop.stop,
     fetch.fetch,
     analyze.analyze,

@@ -12,13 +12,13 @@ Usage: glaunch [OPTIONS] SCRIPT [ARGS]...
        glaunch RUN.toml [OPTIONS] [-- ARGS]
 Run a distributed PyTorch job. Every flag of torchrun works as it is."""
 _COMMON = {
-    "Run": ("nproc_per_node", "module", "env", "max_restarts", "time_limit"),
+    "Run": ("nproc_per_node", "module", "env", "max_restarts", "hang_timeout"),
     "Place": ("on", "nnodes", "node_rank", "master_addr", "tp"),
     "Check": ("dry_run", "profile", "help_all"),
 }
 _COMMANDS = """\
 Commands (each has its own --help):
-  runs, show, logs, stop    Look at runs, or end one. Also: fetch.
+  runs, show, logs, stop    Look at runs, or end one. Also: stacks, fetch.
   analyze                   Find the slow rank or link in profiles.
   host, config, plugins     See what is in effect. Also: completion."""
 

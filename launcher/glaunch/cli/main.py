@@ -9,6 +9,7 @@ COMMANDS = (
     "runs",
     "show",
     "logs",
+    "stacks",
     "stop",
     "fetch",
     "analyze",

@@ -10,6 +10,8 @@ import click
 from glaunch.cli.printing import elapsed, moment, print_json, print_table
 from glaunch.cli.run_access import RUN_HELP, json_option, run_argument, summary
 from glaunch.cli.runs import duration
+from glaunch.cli.stacks import print_stacks
+from glaunch.diagnosis.telling import place_line
 from glaunch.runs import parts
 from glaunch.runs.outcome import ending
 from glaunch.runs.run import find_run, stored, stored_plan
@@ -27,6 +29,7 @@ def show(reference: str, as_json: bool) -> None:
         "format": 1,
         **facts,
         "failure": run.outcome and run.outcome.failure and asdict(run.outcome.failure),
+        "cause": run.outcome and run.outcome.cause,
         **{
             key: record[key]
             for key in ("error", "attempts", "settings", "plugin_settings", "facts", "log_folder")
@@ -40,23 +43,30 @@ def show(reference: str, as_json: bool) -> None:
     print_table(None, [row for row in _facts(document) if row[1] is not None])
     if document["attempts"]:
         print()
-        print_table(("ATTEMPT", "STARTED", "TOOK", "FIRST FAILURE"), map(_attempt_row, document["attempts"]))
+        print_table(("ATTEMPT", "STARTED", "TOOK", "CAUSE"), map(_attempt_row, document["attempts"]))
         print()
         workers = document["attempts"][-1]["workers"]
         more = ["host"] if any("host" in worker for worker in workers) else []
         rows = [(w["rank"], *(w[key] for key in more), w["pid"], _how_ended(w)) for w in workers]
         print_table(("RANK", *map(str.upper, more), "PID", "ENDED"), rows)
+    if stacks := (document["cause"] or {}).get("stacks"):
+        print()
+        print_stacks(stacks)
 
 
 def _facts(run: Mapping[str, Any]) -> list[tuple[str, object]]:
     status = run["status"] + ("" if run["exit_code"] is None else f", exit code {run['exit_code']}")
     if run["status"] == "lost":
         status += " (glaunch was killed, or its machine went down)"
+    cause = run["cause"] or {}
     return [
         ("Run", run["id"]),
         ("Name", run["name"]),
         ("Status", status),
-        ("Cause", run["error"] or _failure(run["failure"])),
+        ("Cause", cause.get("message") or run["error"] or _failure(run["failure"])),
+        ("At", cause.get("file") and place_line(cause)[0].removeprefix("at ")),
+        ("Seen", cause.get("facts")),
+        ("Try", cause.get("advice")),
         ("Command", shlex.join(run["command"])),
         ("In", run["cwd"]),
         ("Where", f"{run['provider']}, from {run['host']} (pid {run['pid']})"),
@@ -80,7 +90,12 @@ def _spelt(fact: object) -> object:
 
 def _attempt_row(attempt: Mapping[str, Any]) -> tuple[object, ...]:
     took = attempt["ended"] and elapsed(attempt["ended"] - attempt["started"])
-    return attempt["number"], moment(attempt["started"]), took, _failure(attempt["failure"])
+    return (
+        attempt["number"],
+        moment(attempt["started"]),
+        took,
+        (attempt.get("cause") or {}).get("message") or _failure(attempt["failure"]),
+    )
 
 
 def _failure(failure: Mapping[str, Any] | None) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 from glaunch.config import values, worker_values
-from glaunch.config.option import MANY_NODES, TORCHRUN, Option, setting
+from glaunch.config.option import BAD_DAYS, MANY_NODES, TORCHRUN, Option, setting
 from glaunch.config.values import between, optional, switch, text, word
 
 PROGRAM = "Program"
@@ -142,6 +142,32 @@ class Job:
     max_restarts: int = setting(
         0, between(0, 2**63 - 1), "N", "Restart all workers up to N times on failure.", STOPPING,
         since=TORCHRUN)
+    restart_delay: float | None = setting(
+        None, optional(values.duration), "TIME",
+        "The pause before a restart. It doubles while failures come within a minute. If not given: 0, 0.1, 0.2, ...",
+        STOPPING, since=BAD_DAYS)
+    max_restart_delay: float = setting(
+        15.0, values.duration, "TIME", "The longest that the pause grows.", STOPPING, since=BAD_DAYS)
+    refill_after: float | None = setting(
+        None, optional(values.positive_duration), "TIME", "An attempt that lasts this long refills --max-restarts.",
+        STOPPING, since=BAD_DAYS)
+    fatal_exit_codes: tuple[int, ...] = setting(
+        (), values.exit_codes, "CODES", "Never restart after these, as in 2,64-78.", STOPPING, since=BAD_DAYS)
+    max_repeats: int = setting(
+        5, between(0, 2**31), "N", "Give up when one exception comes N times in a row, each within a minute; 0 never.",
+        STOPPING, since=BAD_DAYS)
+    preload: tuple[str, ...] = setting(
+        (), values.modules, "MODULES", "Import these once, and fork the workers.", STOPPING, since=BAD_DAYS,
+        repeats=True)
+    hang_timeout: float | None = setting(
+        None, optional(values.positive_duration), "TIME", "Name the rank that the job has hung on this long.",
+        STOPPING, since=BAD_DAYS)
+    startup_timeout: float | None = setting(
+        None, optional(values.positive_duration), "TIME",
+        "The grace until the first progress. If not given: 5 hang timeouts, and at least 60 s.", STOPPING,
+        since=BAD_DAYS)
+    no_probe: bool = setting(
+        False, switch, "", "Run no code of glaunch's in the workers to diagnose them.", STOPPING, since=BAD_DAYS)
     time_limit: float | None = setting(
         None, optional(values.positive_duration), "TIME", "End the job after 90, 30m, 2h, ... (exit 124).",
         STOPPING)

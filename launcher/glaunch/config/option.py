@@ -8,6 +8,7 @@ from glaunch.config import values
 TORCHRUN = 0
 FIRST_RELEASE = 1
 MANY_NODES = 2
+BAD_DAYS = 3
 
 
 class Option(NamedTuple):

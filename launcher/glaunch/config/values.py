@@ -142,6 +142,19 @@ def names(value: object) -> tuple[str, ...]:
     return found
 
 
+def modules(value: object) -> tuple[str, ...]:
+    found = tuple(text(name) for entry in one_or_many(value) for name in items(entry)) if value != "" else ()
+    if not all(part.isidentifier() for name in found for part in name.split(".")):
+        raise ValueError("expected names of modules, such as torch,transformers")
+    return found
+
+
+def exit_codes(value: object) -> tuple[int, ...]:
+    if (codes := numbers(value) if items(value) else []) and not 0 < codes[0] <= codes[-1] <= 255:
+        raise ValueError("expected exit codes from 1 to 255")
+    return tuple(codes)
+
+
 def pairs(value: object) -> dict[str, str]:
     """A table, or torchrun's `k=v,k=v`."""
     if isinstance(value, Mapping):

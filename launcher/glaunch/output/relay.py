@@ -18,7 +18,7 @@ from glaunch.output.console import Console, Speaker
 
 _PIPE_SIZE, _BUSY_PIPE_SIZE = 64 << 10, 256 << 10
 _LOOK_AGAIN_AFTER = (0.02, 0.1, 0.25, 1.0, 3.0)
-_TAIL = 4096
+_TAIL = 32 << 10
 # A pipe has given all that was in it after this many reads, even if someone keeps filling it.
 _READS_TO_DRAIN = 64
 
@@ -39,7 +39,7 @@ class Stream:
         """`None` for a stream that is not shown."""
         self.speaker = speaker
         self.tail = b""
-        """The end of a stream that is not shown."""
+        """The end of standard error."""
         self.is_hidden = False
         """Whether the user sees it nowhere, here or through a provider."""
         self.is_open = True
@@ -143,9 +143,9 @@ class Relay:
                 fcntl.fcntl(stream.fd, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_SIZE)
         for copy in stream.copies:
             copy.write(data)
-        if stream.console is None:
+        if stream.speaker.fd == 2:
             stream.tail = (stream.tail + data[-_TAIL:])[-_TAIL:]
-        else:
+        if stream.console is not None:
             stream.console.feed(stream.speaker, data)
             self._watch_held_line(stream, is_new=len(stream.speaker.held) <= len(data))
         self.progress += 1

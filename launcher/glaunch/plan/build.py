@@ -35,7 +35,7 @@ class Planner:
     """
 
     def __init__(self, job: Job, site: Site, registry: Registry) -> None:
-        self.job, self.site, self._registry = job, site, registry
+        self.job, self.site, self.registry = job, site, registry
         self._inherited = inherited = {**os.environ, **job.env}
         self.meeting = self._planned_for = meeting_of(job, site.run_id, site.cluster)
         self._probe = _probe(job, inherited)
@@ -91,8 +91,8 @@ class Planner:
             host=host_if_read(self._probe),
         )
         task = self.site.cluster and self.site.cluster.task
-        places = choosing.places(job, node, self._registry)
-        bindings = choosing.bindings(job, node, self._registry, is_bound=bool(task and task.is_bound))
+        places = choosing.places(job, node, self.registry)
+        bindings = choosing.bindings(job, node, self.registry, is_bound=bool(task and task.is_bound))
         devices = node.devices if host_if_read(node) else (None,) * size
         fixed = profiling_variables(job, self.site.run_folder, self._inherited) if job.profile else {}
         if task and size > 1 and sees_one_device(self._inherited):
@@ -127,7 +127,7 @@ class Planner:
         weak, strong = environment.variables(self.job, meeting, node, worker)
         strong |= fixed
         worker = replace(worker, env={**strong, **weak, **self.job.env, **strong})
-        if added := _plugin_variables(self.job, worker, self._registry):
+        if added := _plugin_variables(self.job, worker, self.registry):
             worker = replace(worker, env={**worker.env, **added, **self.job.env, **strong})
         return worker
 
@@ -168,6 +168,10 @@ def _check_settings(job: Job, size: int) -> None:
     for key in ("duplicate_stdout_filters", "duplicate_stderr_filters"):
         if getattr(job, key) and not job.tee:
             messages.note(f"{flag_name(key)} has no effect without --tee.")
+    if job.startup_timeout and not job.hang_timeout:
+        messages.note("--startup-timeout has no effect without --hang-timeout.")
+    if job.hang_timeout and job.no_probe:
+        messages.note("with --no-probe, only output counts as progress for --hang-timeout.")
     if job.profile_steps != Job.profile_steps and not job.profile:
         messages.note("--profile-steps has no effect without --profile.")
     for name, why in _UNSUPPORTED_VARIABLES.items():

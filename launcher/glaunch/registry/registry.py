@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -179,10 +180,21 @@ class Registry:
             for result in self._call(source, hook, settings=self.settings(source), **arguments):
                 yield source, result
 
-    def _call(self, source: Source, hook: str, **arguments: object) -> list[Any]:
+    def callers(self, hook: str) -> dict[Source, Callable[..., object]]:
+        """For a hook whose failure in one plugin must not keep it from the others."""
+        return {
+            source: partial(self._caller(source, hook), settings=self.settings(source))
+            for plugin, source in {id(plugin): source for source, plugin in self._loaded.items()}.items()
+            if any(id(found.plugin) == plugin for found in getattr(self._manager.hook, hook).get_hookimpls())
+        }
+
+    def _caller(self, source: Source, hook: str) -> pluggy.HookCaller:
         others = [plugin for plugin in self._loaded.values() if plugin is not self._loaded[source]]
+        return self._manager.subset_hook_caller(hook, others)
+
+    def _call(self, source: Source, hook: str, **arguments: object) -> list[Any]:
         with blamed_on(source, hook):
-            results = self._manager.subset_hook_caller(hook, others)(**arguments)
+            results = self._caller(source, hook)(**arguments)
             return [list(result) if isinstance(result, Iterator) else result for result in results]
 
     def _register(self, source: Source, plugin: object) -> None:

@@ -7,6 +7,7 @@ master port, and go back to torch only when a node joins or leaves. With torchru
 import json
 import os
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +19,7 @@ from glaunch.plan.meeting import Meeting
 from glaunch.rendezvous import addresses
 from glaunch.rendezvous.hub import Hub
 from glaunch.rendezvous.member import Member
-from glaunch.rendezvous.peers import Judge, NotNeededError, Peers, Report, Verdict
+from glaunch.rendezvous.peers import Judge, NotNeededError, Peers, Pictures, Report, Verdict
 from glaunch.rendezvous.seat import Seat
 from glaunch.rendezvous.waiting import Wait
 from glaunch.supervise.watch import Watch
@@ -35,6 +36,7 @@ class Elastic(Peers):
         super().__init__(seat.meeting, avoid)
         self._job, self._seat, self._watch = job, seat, watch
         self._group: Peers | None = None
+        self._own_alarm: str | None = None
         self._round: dict[str, Any] = {}
         self._absent: list[int] | None = None
         self._heard: dict[str, dict[str, Any]] = {}
@@ -45,12 +47,16 @@ class Elastic(Peers):
         watch.listen(self._answers, self._receive)
 
     @property
-    def alarm(self) -> str | None:  # type: ignore[override]
+    def alarm(self) -> str | None:
         if self._group and self._group.alarm:
             return self._group.alarm
         if not self._group and "error" in self._heard:
             return self._trouble()
-        return _JOINING if "joiner" in self._heard else None
+        return _JOINING if "joiner" in self._heard else self._own_alarm
+
+    @alarm.setter
+    def alarm(self, why: str | None) -> None:
+        self._own_alarm = why
 
     def meet(self) -> Meeting:
         if not self._group or self._absent is not None:
@@ -58,6 +64,7 @@ class Elastic(Peers):
             if not self._group:
                 return self._with_torchrun()
         self._group.restarts = self.restarts
+        self._group.look = lambda done, may_wake: self.look(done, may_wake)
         meeting = self._group.meet()
         self.restarts = self._group.restarts
         return meeting
@@ -65,6 +72,12 @@ class Elastic(Peers):
     def raise_alarm(self, why: str) -> None:
         if self._group:
             self._group.raise_alarm(why)
+
+    def survey(self, done: Callable[[Pictures], None], may_wake: bool = False) -> None:
+        (self._group.survey if self._group else super().survey)(done, may_wake)
+
+    def set_stalled(self, is_stalled: bool) -> None:
+        (self._group.set_stalled if self._group else super().set_stalled)(is_stalled)
 
     def settle(self, report: Report, judge: Judge) -> Verdict:
         if report.status == "aborted" and self.alarm == _JOINING:
@@ -144,13 +157,14 @@ class Elastic(Peers):
 
     def _settle_alone(self, report: Report, judge: Judge) -> Verdict:
         self.decides = True
-        if report.status == "aborted":
+        hang = self._take_hang()
+        if report.status == "aborted" and not hang:
             report = Report(
                 report.node, report.host, "failed", LAUNCHER_FAILED, self._trouble(), is_final=True
             )
         elif report.status == "succeeded":
             self._ask("finish", "finished", _EXIT_BARRIER)
-        verdict = judge([report])
+        verdict = judge([*hang, report])
         return verdict._replace(absent=()) if verdict.goes_on else verdict
 
     def _describe(self) -> str:

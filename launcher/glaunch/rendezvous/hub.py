@@ -5,9 +5,9 @@ It listens on the master port until all have come, then leaves the port to rank 
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import accumulate, islice
+from itertools import accumulate, count, islice
 
 from glaunch import messages
 from glaunch.errors import UsageError
@@ -16,8 +16,9 @@ from glaunch.plan.ports import listening_socket
 from glaunch.rendezvous import addresses, traces
 from glaunch.rendezvous.link import MEMBERS_LIMIT, PROTOCOL, Link, Message, is_proof, proof
 from glaunch.rendezvous.member import greeting_at
-from glaunch.rendezvous.peers import Judge, Peers, Report, Verdict, host_name
+from glaunch.rendezvous.peers import PUZZLING, Judge, Peers, Pictures, Report, Verdict, host_name
 from glaunch.rendezvous.seat import STOPPING_MARGIN, Seat
+from glaunch.rendezvous.survey import Survey
 from glaunch.rendezvous.waiting import Wait
 from glaunch.supervise.watch import Watch
 
@@ -35,6 +36,9 @@ class Hub(Peers):
         self._present: dict[int, Link] = {}
         self._reports: dict[int, Report] = {}
         self._troubled: list[int] = []
+        self._stalled: set[int] = set()
+        self._surveys: dict[int, Survey] = {}
+        self._survey_numbers = count()
         self._conflict: str | None = None
         self._seated: Meeting | None = None
         self._identity = os.urandom(8).hex()
@@ -49,6 +53,23 @@ class Hub(Peers):
 
     def raise_alarm(self, why: str) -> None:
         self._sound(0, why)
+
+    def survey(self, done: Callable[[Pictures], None], may_wake: bool = False) -> None:
+        number = next(self._survey_numbers)
+
+        def finish(pictures: Pictures) -> None:
+            del self._surveys[number]
+            done(pictures)
+
+        survey = self._surveys[number] = Survey(
+            self._watch, [0, *self._present] if self._seated else [0], finish
+        )
+        for link in self._members if self._seated else ():
+            link.send("look", number=number, may_wake=may_wake)
+        self.look(lambda pictures: survey.add(0, pictures), may_wake)
+
+    def set_stalled(self, is_stalled: bool) -> None:
+        self._note_stall(0, is_stalled)
 
     def settle(self, report: Report, judge: Judge) -> Verdict:
         seat, watch = self._seat, self._watch
@@ -67,10 +88,12 @@ class Hub(Peers):
             link.close()
             self._on_loss(link, "it did not stop its workers in time")
         order = dict.fromkeys([*self._troubled, *sorted(self._reports)])
-        verdict = judge([self._reports[index] for index in order if index in self._reports])
+        verdict = judge(
+            [*self._take_hang(), *(self._reports[index] for index in order if index in self._reports)]
+        )
         for link in self._members:
             link.send("verdict", verdict=verdict)
-        self.alarm, self._reports, self._troubled = None, {}, []
+        self._reports, self._troubled, self._stalled = {}, [], set()
         if verdict.absent is not None:
             self._dismiss()
         return verdict
@@ -173,8 +196,14 @@ class Hub(Peers):
             (link.own_address for link in links if not addresses.is_loopback(link.own_address)), None
         )
         for link, first in zip(links, firsts, strict=False):
+            self._members[link]["ranks"] = (first, first + self._members[link]["workers"])
             link.send(
-                "start", first_rank=first, world_size=firsts[-1], address=address, restarts=self.restarts
+                "start",
+                first_rank=first,
+                hub_workers=firsts[0],
+                world_size=firsts[-1],
+                address=address,
+                restarts=self.restarts,
             )
         return self._seat.seated(0, firsts[-1], addresses.interface_of(address))
 
@@ -185,6 +214,12 @@ class Hub(Peers):
             self._sound(self._members[link]["index"], str(message["why"]))
         elif message["kind"] == "report":
             self._file(Report(*message["report"])._replace(node=self._members[link]["index"]))
+        elif message["kind"] == "stalled":
+            self._note_stall(self._members[link]["index"], message["is_stalled"])
+        elif message["kind"] == "seen" and (survey := self._surveys.get(message["number"])):
+            survey.add(self._members[link]["index"], list(message["pictures"]))
+        elif message["kind"] == "survey":
+            self.survey(lambda pictures: link.send("surveyed", pictures=pictures))
         elif message["kind"] == "trace" and self._seat.trace_folder:
             traces.store(self._seat.trace_folder, message)
         elif message["kind"] == "leave":
@@ -199,15 +234,26 @@ class Hub(Peers):
             if (last := self._reports.get(index)) and last.status not in ("aborted", "failed"):
                 self._reports[index] = last._replace(is_final=last.is_final or last.status != "stopped")
             elif self._seated:
-                self._file(self._seat.lost(index, host, why))
+                self._file(self._seat.lost(index, host, why, hello["ranks"]))
 
     def _file(self, report: Report) -> None:
         self._reports[report.node] = report
         if report.status not in ("succeeded", "aborted"):
-            self._sound(report.node, report.text.partition("\n")[0])
+            self._sound(report.node, PUZZLING if report.status == "failed" else report.status)
+        elif report.status == "succeeded":
+            self._note_stall(report.node, is_stalled=False)
+
+    def _note_stall(self, index: int, is_stalled: bool) -> None:
+        """A node that has finished makes no progress either."""
+        (self._stalled.add if is_stalled else self._stalled.discard)(index)
+        if self._stalled and len(self._stalled | self._reports.keys()) == self._seat.size:
+            super().set_stalled(True)
+
+    def _sound_hang(self) -> None:
+        self._sound(0, "the job hangs")
 
     def _sound(self, index: int, why: str) -> None:
-        if not self._troubled:
+        if self.alarm is None or (self.alarm == PUZZLING != why):
             self.alarm = why
             for link in self._members:
                 link.send("alarm", why=why)

@@ -3,13 +3,14 @@
 import errno
 import os
 import socket
+from collections.abc import Callable
 from typing import Any
 
 from glaunch.errors import GlaunchError, UsageError, reason
 from glaunch.plan.meeting import Meeting
 from glaunch.rendezvous import addresses, traces
 from glaunch.rendezvous.link import MEMBERS_LIMIT, PROTOCOL, Link, Message, is_proof, proof
-from glaunch.rendezvous.peers import Judge, Peers, Report, Verdict, host_name
+from glaunch.rendezvous.peers import Judge, Peers, Pictures, Report, Verdict, host_name
 from glaunch.rendezvous.seat import STOPPING_MARGIN, Seat
 from glaunch.rendezvous.waiting import Wait
 from glaunch.supervise.watch import Watch
@@ -29,6 +30,7 @@ class Member(Peers):
         self._obstacle = ""
         self._challenge = os.urandom(16).hex()
         self._seated: Meeting | None = None
+        self._askers: list[Callable[[Pictures], None]] = []
 
     def meet(self) -> Meeting:
         wait = Wait(self._watch, self._seat.join_timeout, self._describe, self._seat.shares_console)
@@ -43,6 +45,16 @@ class Member(Peers):
 
     def raise_alarm(self, why: str) -> None:
         self._send("alarm", why=why)
+
+    def survey(self, done: Callable[[Pictures], None], may_wake: bool = False) -> None:
+        if self._seated and not self._loss:
+            self._askers.append(done)
+            self._send("survey")
+        else:
+            self.look(done, may_wake)
+
+    def set_stalled(self, is_stalled: bool) -> None:
+        self._send("stalled", is_stalled=is_stalled)
 
     def settle(self, report: Report, judge: Judge) -> Verdict:
         seat, watch = self._seat, self._watch
@@ -132,6 +144,12 @@ class Member(Peers):
         elif kind == "verdict":
             message["verdict"] = Verdict(*message["verdict"])
             self._heard.pop("alarm", None)
+        elif kind == "look":
+            self.look(
+                lambda seen: link.send("seen", number=message["number"], pictures=seen), message["may_wake"]
+            )
+        elif kind == "surveyed":
+            self._askers.pop(0)(message["pictures"])
         elif kind == "leave":
             self._on_loss(link, message["why"])
         self._heard[kind] = message
@@ -158,11 +176,16 @@ class Member(Peers):
 
     def _on_loss(self, link: Link, why: str) -> None:
         self._loss = self._loss or why
-        self.alarm = self.alarm or self._hub_lost().text
+        self.alarm = "node 0 is lost"
 
     def _hub_lost(self) -> Report:
         host = self._heard.get("greeting", {}).get("host", self._seat.meeting.address)
-        return self._seat.lost(0, host, self._loss or "it gave no verdict")
+        return self._seat.lost(
+            0,
+            host,
+            self._loss or "it gave no verdict",
+            (0, self._heard.get("start", {}).get("hub_workers", 0)),
+        )
 
 
 def dial(seat: Seat, watch: Watch, wait: Wait) -> socket.socket:

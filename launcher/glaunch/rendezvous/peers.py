@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 from glaunch.plan.meeting import Meeting
 from glaunch.plan.ports import HeldPort
 
+Pictures = list[dict[str, Any]]
+PUZZLING = "a worker lost touch with another"
+"""An alarm that does not name the cause yet. Any other replaces it."""
+
 
 class Report(NamedTuple):
     """How an attempt ended on one node. It travels as JSON."""
@@ -14,15 +18,18 @@ class Report(NamedTuple):
     node: int
     host: str
     status: str
-    """An outcome's status; or `aborted` for another node's sake, `lost`, or `grown` when a node wants to join."""
+    """An outcome's status; or `aborted` for another node's sake, `lost`, `hung`, or `grown` for a joiner."""
     exit_code: int = 0
     text: str = ""
     """What to tell the user."""
-    failure: dict[str, Any] | None = None
+    evidence: Sequence[dict[str, Any]] = ()
+    """On each of its workers. For a hang, the pictures of all the job's."""
     is_final: bool = False
     """Whether it rules out another attempt."""
     hint: str = ""
-    """Where to look, if the job ends by it."""
+    """The command that shows its output."""
+    ranks: tuple[int, int] = (0, 0)
+    """As for `range`."""
     nodes: int = 1
     """How many were in the attempt."""
 
@@ -39,6 +46,8 @@ class Verdict(NamedTuple):
     """How many the job has used, the coming one included."""
     absent: Sequence[int] | None = None
     """If the nodes must meet anew: those that will not come."""
+    cause: dict[str, Any] | None = None
+    delay: float = 0
 
 
 Judge = Callable[[Sequence[Report]], Verdict]
@@ -66,6 +75,10 @@ class Peers:
     def __init__(self, meeting: Meeting, avoid: Sequence[int] = ()) -> None:
         self._meeting, self._avoid = meeting, avoid
         self._held: HeldPort | None = None
+        self.look: Callable[[Callable[[Pictures], None], bool], None] = lambda done, may_wake: done([])
+        """Takes the pictures of this node's workers."""
+        self._hang: Pictures | None = None
+        self._is_surveying = False
 
     def meet(self) -> Meeting:
         """Wait until the next attempt can start."""
@@ -74,8 +87,31 @@ class Peers:
     def raise_alarm(self, why: str) -> None:
         """Have the others stop their workers while this node stops its own."""
 
+    def survey(self, done: Callable[[Pictures], None], may_wake: bool = False) -> None:
+        """Gather the pictures of all the job's workers."""
+        self.look(done, may_wake)
+
+    def set_stalled(self, is_stalled: bool) -> None:
+        """Once all nodes are, the job hangs. Every picture is taken before any worker is stopped."""
+        if is_stalled and not (self._is_surveying or self.alarm):
+            self._is_surveying = True
+            self.survey(self._declare_hang, may_wake=True)
+
     def settle(self, report: Report, judge: Judge) -> Verdict:
-        return judge([report])
+        return judge([*self._take_hang(), report])
+
+    def _declare_hang(self, pictures: Pictures) -> None:
+        if self._is_surveying and not self.alarm:
+            self._hang = pictures
+            self._sound_hang()
+        self._is_surveying = False
+
+    def _sound_hang(self) -> None:
+        self.alarm = "the job hangs"
+
+    def _take_hang(self) -> list[Report]:
+        hang, self._hang, self.alarm, self._is_surveying = self._hang, None, None, False
+        return [] if hang is None else [Report(0, host_name(), "hung", evidence=hang)]
 
     def close(self, why: str | None = None) -> None:
         """`why` tells the others what made this node leave before the job's end."""

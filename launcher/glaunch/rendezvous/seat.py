@@ -37,6 +37,6 @@ class Seat(NamedTuple):
             ranks=self.meeting.ranks or (first_rank, world_size), interface=interface
         )
 
-    def lost(self, index: int, host: str, why: str) -> Report:
+    def lost(self, index: int, host: str, why: str, ranks: tuple[int, int]) -> Report:
         text = f"lost {self.noun} {index} ({host}): {why.rstrip('.')}."
-        return Report(index, host, "lost", LAUNCHER_FAILED, text, nodes=self.size)
+        return Report(index, host, "lost", LAUNCHER_FAILED, text, ranks=ranks, nodes=self.size)

@@ -18,7 +18,7 @@ class WorkerExit:
     signal: str | None = None
     """The name of the signal that killed it."""
     error: str | None = None
-    """The exception that torch's `@record` saved."""
+    """The exception that ended it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +27,13 @@ class Outcome:
 
     run_id: str
     status: str
-    """`succeeded`, `failed`, `stopped` (by a signal) or `timed-out`; `running` if it was detached."""
+    """`succeeded`, `failed`, `stopped` (by a signal) or `timed-out` (also by a hang); `running` if it was detached."""
     exit_code: int
     attempts: int = 1
     failure: WorkerExit | None = None
-    """The worker that failed first in the last attempt."""
+    """The worker whose failure ended the last attempt."""
+    cause: Mapping[str, Any] | None = None
+    """Why the last attempt failed or hung, as in `glaunch show --json`."""
 
     @property
     def ok(self) -> bool:

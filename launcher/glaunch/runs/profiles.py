@@ -16,12 +16,17 @@ def profile_folder(run_folder: str) -> str:
     return os.path.join(run_folder, "profile")
 
 
+def with_startup_folder(environ: Mapping[str, str]) -> str:
+    """A `PYTHONPATH` under which Python runs glaunch's `sitecustomize`."""
+    own = environ.get("PYTHONPATH", "")
+    return own if own.startswith(_STARTUP_FOLDER) else os.pathsep.join(filter(None, (_STARTUP_FOLDER, own)))
+
+
 def profiling_variables(job: Job, run_folder: str, environ: Mapping[str, str]) -> dict[str, str]:
     """Python imports `sitecustomize` however it was started, so this serves scripts, modules and commands."""
     first, last = job.profile_steps
-    path = [_STARTUP_FOLDER, *([environ["PYTHONPATH"]] if environ.get("PYTHONPATH") else [])]
     return {
-        "PYTHONPATH": os.pathsep.join(path),
+        "PYTHONPATH": with_startup_folder(environ),
         "_GLAUNCH_PROFILE": f"{first}:{last}:{profile_folder(run_folder)}",
     }
 

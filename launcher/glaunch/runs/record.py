@@ -104,14 +104,20 @@ class Record:
                 "world_size": plan.world_size,
                 "workers": workers,
                 "failure": None,
+                "cause": None,
             }
         )
         self._save()
 
-    def attempt_ended(self, exits: Mapping[int, WorkerExit], failure: Mapping[str, Any] | None) -> None:
+    def attempt_ended(
+        self,
+        exits: Mapping[int, WorkerExit],
+        failure: Mapping[str, Any] | None,
+        cause: Mapping[str, Any] | None,
+    ) -> None:
         """Saved with what follows at once: the next attempt, or the outcome."""
         attempt = self._document["attempts"][-1]
-        attempt.update(ended=time.time(), failure=failure)
+        attempt.update(ended=time.time(), failure=failure, cause=cause)
         for worker in attempt["workers"]:
             if ended := exits.get(worker["rank"]):
                 worker.update(exit_code=ended.exit_code, signal=ended.signal)
@@ -126,6 +132,10 @@ class Record:
         return [
             worker["rank"] for attempt in self._document["attempts"][-1:] for worker in attempt["workers"]
         ]
+
+    def listens_at(self, socket: str | None) -> None:
+        """Saved with the first attempt."""
+        self._document["socket"] = socket
 
     def explain(self, error: str | None) -> None:
         """Why the run failed, if no worker did. Saved with the outcome."""

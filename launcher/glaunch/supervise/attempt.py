@@ -4,16 +4,20 @@ import errno
 import os
 import signal
 import time
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from glaunch import messages
 from glaunch.config.job import Job
+from glaunch.diagnosis.memory import kills_for_memory
+from glaunch.diagnosis.probes import Probes
 from glaunch.errors import CANNOT_RUN, NOT_FOUND, SIGNAL_BASE, GlaunchError, reason
 from glaunch.messages import counted
 from glaunch.output.relay import Relay, Stream
 from glaunch.output.routing import Routing
 from glaunch.plan.model import Plan, Worker
-from glaunch.rendezvous.peers import Peers
+from glaunch.rendezvous.peers import Peers, Pictures, host_name
 from glaunch.runs.outcome import WorkerExit, ending, signal_name
 from glaunch.supervise import linux
 from glaunch.supervise.keeper_link import KeeperLink
@@ -23,51 +27,88 @@ _LEFTOVER_GRACE = 2.0
 _KILL_DEADLINE = 30.0
 
 
+class Tools(NamedTuple):
+    """What the attempts of a job share."""
+
+    watch: Watch
+    keeper: KeeperLink
+    relay: Relay
+    routing: Routing
+    probes: Probes
+    peers: Peers
+    secrets: Collection[str]
+
+
 class Attempt:
-    def __init__(
-        self,
-        job: Job,
-        plan: Plan,
-        number: int,
-        watch: Watch,
-        keeper: KeeperLink,
-        relay: Relay,
-        routing: Routing,
-        peers: Peers,
-    ) -> None:
+    def __init__(self, job: Job, plan: Plan, number: int, tools: Tools) -> None:
         self._job, self.plan, self.number = job, plan, number
-        self._watch, self._keeper, self._relay, self._routing = watch, keeper, relay, routing
-        self._peers = peers
+        self._watch, self._keeper, self._relay, self._routing, self._probes, self._peers, self._secrets = (
+            tools
+        )
         self._running: dict[int, Worker] = {}
         self.pids: dict[int, int] = {}
         self.streams: dict[int, list[Stream]] = {}
         self.exits: dict[int, WorkerExit] = {}
-        """This and the two above are by rank."""
+        self.exit_times: dict[int, float] = {}
+        self.peaks: dict[int, int] = {}
+        """This and the four above are by rank."""
+        self.kills_before = 0
         self.failure: WorkerExit | None = None
+        """The first to be seen, which need not be the cause."""
+        self.evidence: list[dict[str, Any]] = []
         self.was_cut_short = False
         """Whether a signal or the time limit ended it."""
         self.was_aborted = False
         """Whether another node did."""
 
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._running)
+
+    @property
+    def endings(self) -> list[dict[str, Any]]:
+        """The evidence on workers that all ended well, in case another node's still needed them."""
+        blank = dict.fromkeys(("exception", "signal", "picture", "is_leaving"))
+        return [
+            {**blank, "rank": rank, "pid": e.pid, "host": host_name(), "exit_code": 0}
+            for rank, e in self.exits.items()
+        ]
+
     def start(self) -> None:
         self._routing.begin_attempt(self.number, self.plan)
+        self._probes.reset()
+        self._peers.look = self.look
+        self.kills_before = kills_for_memory()
         for worker in self.plan.workers:
             self._watch.handle_events()
             if self._must_stop():
                 return
             self._start_worker(worker)
 
+    def look(self, done: Callable[[Pictures], None], may_wake: bool) -> None:
+        from glaunch.diagnosis.looking import Look
+
+        pids = {rank: pid if pid in self._running else None for rank, pid in self.pids.items()}
+        Look(self._watch, self._probes, pids, self._secrets, done, may_wake=may_wake)
+
+    def count_exits(self) -> int:
+        self._must_stop()
+        return len(self.exits)
+
     def wait(self) -> None:
         """Return once no process of the attempt is left."""
-        self._watch.until(lambda: self._must_stop() or not self._running)
+        self._await_trouble_or_end()
         self.was_cut_short = self.failure is None and self._watch.is_ending
         is_done = len(self.exits) == len(self.plan.workers)
-        self.was_aborted = not (self.failure or self.was_cut_short or is_done)
-        if self.failure:
-            how = ending(self.failure.exit_code, self.failure.signal)
-            self._peers.raise_alarm(f"rank {self.failure.rank} {how}.")
-        elif self.was_cut_short:
+        if self.was_cut_short:
             self._peers.raise_alarm(self._watch.ending()[2])
+        elif self.failure or self._peers.alarm:
+            from glaunch.diagnosis.inquest import Inquest
+
+            self.evidence = Inquest(
+                self, self._watch, self._relay, self._probes, self._peers, self._secrets
+            ).hold()
+        self.was_aborted = not (self.failure or self.was_cut_short or is_done)
         signalled: set[int] = set()
         grace_ends = time.monotonic() + self._job.shutdown_timeout
         if self._running:
@@ -78,6 +119,16 @@ class Attempt:
 
     def error_file(self, rank: int) -> str:
         return self.plan.workers[rank - self.plan.workers[0].rank].env["TORCHELASTIC_ERROR_FILE"]
+
+    def _await_trouble_or_end(self) -> None:
+        stall = None
+        if self._job.hang_timeout:
+            from glaunch.diagnosis.stall import StallWatch
+
+            stall = StallWatch(self._job, self._watch, self._probes, self._relay, self._peers.set_stalled)
+        self._watch.until(lambda: self._must_stop() or not self._running)
+        if stall:
+            stall.cancel()
 
     def _start_worker(self, worker: Worker) -> None:
         has_input = worker.local_rank == self._job.stdin_rank
@@ -94,7 +145,7 @@ class Attempt:
                 outputs.append(theirs)
                 self.streams.setdefault(worker.rank, []).append(stream)
                 self._relay.add(stream)
-            pid = self._keeper.start(worker, outputs, has_input)
+            pid = self._keeper.start(worker, self._probes.variables(worker), outputs, has_input)
         except OSError as error:
             raise cannot_start(worker, error) from None
         finally:
@@ -114,8 +165,9 @@ class Attempt:
 
     def _collect_exits(self, may_fail: bool) -> None:
         while self._keeper.exits:
-            pid, code = self._keeper.exits.popleft()
+            pid, code, peak = self._keeper.exits.popleft()
             worker = self._running.pop(pid)
+            self.exit_times[worker.rank], self.peaks[worker.rank] = time.monotonic(), peak
             self.exits[worker.rank] = ended = WorkerExit(
                 rank=worker.rank,
                 local_rank=worker.local_rank,
@@ -163,7 +215,7 @@ class Attempt:
         # Helpers such as multiprocessing's resource tracker leave by themselves within moments.
         if self._watch.until(is_over, 0.05):
             return
-        for process in linux.descendants(self._keeper.pid):
+        for process in self._keeper.job_processes():
             messages.trace(f"stopping the leftover process {process.pid}")
             with suppress(OSError):
                 if process.group not in signalled:
@@ -172,9 +224,7 @@ class Attempt:
         if self._watch.until(is_over, min(_LEFTOVER_GRACE, grace_ends - time.monotonic())):
             return
         # A wrapper script dies at once, while the real program below it may still be saving a checkpoint.
-        busy = [
-            p for p in linux.descendants(self._keeper.pid) if p.group in signalled and not p.ignores_sigterm
-        ]
+        busy = [p for p in self._keeper.job_processes() if p.group in signalled and not p.ignores_sigterm]
         if busy and (remaining := grace_ends - time.monotonic()) > 0:
             messages.note(
                 f"waiting up to {remaining:.0f} s for {counted(len(busy), 'process', 'processes')} to stop."
@@ -187,7 +237,7 @@ class Attempt:
             return
         self._keeper.kill_everything()
         if not self._watch.until(lambda: self._all_ended() and self._keeper.is_empty, _KILL_DEADLINE):
-            pids = ", ".join(str(process.pid) for process in linux.descendants(self._keeper.pid))
+            pids = ", ".join(str(process.pid) for process in self._keeper.job_processes())
             messages.warn(
                 f"pid {pids} outlasted SIGKILL by {_KILL_DEADLINE:g} s. Such a process is stuck in a driver or "
                 "on a file system, or belongs to another user."

@@ -15,7 +15,16 @@ from glaunch.plan.ports import HeldPort
 from glaunch.supervise.attempt import cannot_start
 from glaunch.supervise.spawn import bound
 
-_NEED_A_SUPERVISOR = ("max_restarts", "time_limit", "tee", "redirects", "detach", "profile")
+_NEED_A_SUPERVISOR = (
+    "max_restarts",
+    "time_limit",
+    "tee",
+    "redirects",
+    "detach",
+    "profile",
+    "hang_timeout",
+    "preload",
+)
 
 
 def become_worker(planner: Planner | None, plan: Plan | None) -> NoReturn:

@@ -28,6 +28,12 @@ def exception_in(content: dict[str, Any]) -> str | None:
     return text if isinstance(text, str) else None
 
 
+def traceback_in(content: dict[str, Any] | None) -> str | None:
+    with suppress(KeyError, TypeError):
+        return str((content or {})["message"]["extraInfo"]["py_callstack"])
+    return None
+
+
 def mask_secrets_in(path: str, secrets: Collection[str]) -> None:
     if (content := read_error_file(path)) and (clean := scrubbed(content, secrets)) != content:
         with suppress(OSError):

@@ -1,69 +1,130 @@
 """From every node's report on an attempt to what the job does next."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from glaunch.config.job import Job
+from glaunch.errors import TIMED_OUT
 from glaunch.rendezvous.peers import Report, Verdict
 
+_AT_ONCE = 60.0
+"""A failure sooner than this after the start is no sign that anything has been mended."""
+_FIRST_PAUSE = 0.1
 
-class RestartPolicy(NamedTuple):
-    job: Job
-    awaits_lost_nodes: bool
 
-    def judge(self, reports: Sequence[Report], restarts: int) -> Verdict:
+class RestartPolicy:
+    """It remembers the attempts so far. Every node has one, and that of the deciding node counts."""
+
+    def __init__(self, job: Job, *, awaits_lost_nodes: bool) -> None:
+        self._job, self._awaits_lost_nodes = job, awaits_lost_nodes
+        self._forgiven = self._quick_failures = self._repeats = 0
+        self._last_error: object = None
+
+    def judge(self, reports: Sequence[Report], restarts: int, lasted: float) -> Verdict:
         def having(*statuses: str) -> list[Report]:
             return [report for report in reports if report.status in statuses]
 
         if len(having("succeeded")) == len(reports):
             return Verdict("succeeded", 0)
+        job = self._job
+        if (
+            job.refill_after is not None
+            and lasted - (job.hang_timeout or 0) * bool(having("hung")) >= job.refill_after
+        ):
+            self._forgiven = restarts
         may_go_on = not any(report.is_final for report in reports)
-        fewest, most = self.job.nnodes
-        is_elastic = fewest < most and self.job.rdzv_backend != "static"
+        has_budget = restarts - self._forgiven < job.max_restarts
+        is_elastic = job.nnodes[0] < job.nnodes[1] and job.rdzv_backend != "static"
         # A lost node makes the others' workers fail too, so it comes first whichever was seen first.
         absent = having("lost", "stopped") if is_elastic else having("lost")
-        if ended := [report for report in having("timed-out", "stopped") if report not in absent]:
-            first = having("failed", "timed-out", "stopped")[0]
-            could_restart = restarts < self.job.max_restarts
-            return _final(ended[0] if could_restart or first.status != "failed" else first)
+        ended = [report for report in having("timed-out", "stopped") if report not in absent]
+        if ended and (has_budget or having("failed", "timed-out", "stopped")[0].status != "failed"):
+            return Verdict(ended[0].status, ended[0].exit_code, ended[0].text)
         if absent:
-            return self._without(absent, reports, restarts, may_go_on, is_elastic)
-        cause = (having("failed") or having("grown") or reports)[0]
-        if cause.status == "grown":
-            return _again(cause, "Restarting at the new size.", restarts)._replace(absent=())
-        if may_go_on and restarts < self.job.max_restarts:
-            verdict = _again(cause, f"Restarting all workers ({self._count(restarts)}).", restarts + 1)
-            return verdict._replace(absent=()) if having("grown") else verdict
-        return _final(cause)
+            left = max(report.nodes for report in reports) - len(absent)
+            is_enough = is_elastic and left >= job.nnodes[0]
+            return self._without(
+                absent, restarts, may_go_on and is_enough, may_go_on and has_budget and left > 0
+            )
+        if not having("failed", "hung"):
+            return Verdict(
+                "failed",
+                1,
+                "a node wants to join.\n  Restarting at the new size.",
+                goes_on=True,
+                restarts=restarts,
+                absent=(),
+            )
+        verdict, hint = self._explained(reports)
+        if may_go_on and has_budget and not ended:
+            if not (refusal := self._refusal(verdict, lasted)):
+                return self._again(verdict, restarts, lasted)._replace(absent=() if having("grown") else None)
+            hint = f"{refusal}\n  {hint}".strip()
+        return verdict._replace(text=f"{verdict.text}\n  {hint}".rstrip())
 
-    def _without(
-        self,
-        absent: list[Report],
-        reports: Sequence[Report],
-        restarts: int,
-        may_go_on: bool,
-        is_elastic: bool,
-    ) -> Verdict:
-        nodes, cause = [report.node for report in absent], absent[0]
-        left = max(report.nodes for report in reports) - len(absent)
-        if may_go_on and is_elastic and left >= self.job.nnodes[0]:
-            verdict = _again(cause, "Restarting with the nodes that are left.", restarts)
-        elif may_go_on and left and self.awaits_lost_nodes and restarts < self.job.max_restarts:
-            verdict = _again(cause, f"Restarting once it is back ({self._count(restarts)}).", restarts + 1)
+    def _explained(self, reports: Sequence[Report]) -> tuple[Verdict, str]:
+        from glaunch.diagnosis import cause
+
+        hung = next((report for report in reports if report.status == "hung"), None)
+        evidence = [found for report in reports for found in report.evidence]
+        if hung:
+            found, status, code = (
+                cause.of_hang(hung.evidence, self._job.hang_timeout or 0),
+                "timed-out",
+                TIMED_OUT,
+            )
+        elif any(entry["exit_code"] or entry["exception"] for entry in evidence):
+            found, status = cause.of_failure(evidence), "failed"
+            code = found.failure["exit_code"] if found.failure else 1
         else:
-            verdict = _final(cause)
-        return verdict._replace(absent=nodes)
+            first = next(report for report in reports if report.status == "failed")
+            return Verdict("failed", first.exit_code, first.text), ""
+        rank = [*found.cause["ranks"], 0][0]
+        hint = next((report.hint for report in reports if rank in range(*report.ranks)), "")
+        return Verdict(
+            status, code, found.text, found.failure, cause=found.cause
+        ), hint and f"{hint} --rank {rank}"
+
+    def _refusal(self, verdict: Verdict, lasted: float) -> str | None:
+        if verdict.exit_code in self._job.fatal_exit_codes:
+            return f"Exit code {verdict.exit_code} is one of --fatal-exit-codes, so the job is not restarted."
+        cause = verdict.cause or {}
+        error = cause.get("exception") and (cause["exception"], cause["file"], cause["line"])
+        is_repeat = error and error == self._last_error and lasted < _AT_ONCE
+        self._last_error, self._repeats = error, self._repeats + 1 if is_repeat else 1
+        if is_repeat and self._repeats >= self._job.max_repeats > 0:
+            return f"The same error came {self._repeats} times in a row (--max-repeats), so the job is not restarted."
+        return None
+
+    def _again(self, verdict: Verdict, restarts: int, lasted: float) -> Verdict:
+        earlier = self._quick_failures if lasted < _AT_ONCE else 0
+        self._quick_failures = earlier + 1
+        first = self._job.restart_delay
+        growing = _FIRST_PAUSE / 2 * bool(earlier) if first is None else first
+        delay = min(growing * 2 ** min(earlier, 30), max(self._job.max_restart_delay, first or 0))
+        when = f" in {delay:g} s" if delay >= 1 else ""
+        text = f"{verdict.text}\n  Restarting all workers{when} ({self._count(restarts)})."
+        return verdict._replace(text=text, goes_on=True, restarts=restarts + 1, delay=delay)
+
+    def _without(self, absent: list[Report], restarts: int, is_free: bool, may_wait: bool) -> Verdict:
+        from glaunch.diagnosis.cause import of_loss
+
+        first = absent[0]
+        verdict = Verdict(
+            first.status, first.exit_code, first.text, absent=[report.node for report in absent]
+        )
+        if first.status == "lost":
+            ranks = [rank for report in absent for rank in range(*report.ranks)]
+            verdict = verdict._replace(status="failed", cause=of_loss(first.text, first.host, ranks))
+        if is_free:
+            return verdict._replace(
+                text=f"{first.text}\n  Restarting with the nodes that are left.",
+                goes_on=True,
+                restarts=restarts,
+            )
+        if may_wait and self._awaits_lost_nodes:
+            text = f"{first.text}\n  Restarting once it is back ({self._count(restarts)})."
+            return verdict._replace(text=text, goes_on=True, restarts=restarts + 1)
+        return verdict
 
     def _count(self, restarts: int) -> str:
-        return f"{restarts + 1} of {self.job.max_restarts}"
-
-
-def _final(cause: Report) -> Verdict:
-    status = "failed" if cause.status == "lost" else cause.status
-    return Verdict(
-        status, cause.exit_code, "\n  ".join(filter(None, (cause.text, cause.hint))), cause.failure
-    )
-
-
-def _again(cause: Report, what: str, restarts: int) -> Verdict:
-    return _final(cause)._replace(text=f"{cause.text}\n  {what}", goes_on=True, restarts=restarts)
+        return f"{restarts - self._forgiven + 1} of {self._job.max_restarts}"

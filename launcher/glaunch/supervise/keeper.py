@@ -12,10 +12,13 @@ import signal
 import socket
 import time
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from glaunch.supervise import linux
 from glaunch.supervise.channel import Channel
+
+if TYPE_CHECKING:
+    from glaunch.supervise.fork_server import ForkServer
 
 # Not "glaunch" or "python", so that `pkill -9` of either, or of the script's name, leaves it to its work.
 NAME = b"job-keeper"
@@ -54,6 +57,8 @@ class _Keeper:
         self._spawner, self._bound = Spawner(file_limits), bound
         self._workers: dict[int, int | None] = {}
         """Each living worker's pid, with its pidfd."""
+        self._server: ForkServer | None = None
+        self._is_attempt_on = False
         self._groups: list[int] = []
         self._tripwires: list[int] = []
         self._is_killing = False
@@ -77,6 +82,8 @@ class _Keeper:
                     self._reap(key.data)
                 elif key.fd == self._child_bell:
                     os.read(self._child_bell, 4096)
+                elif key.fd != self._channel.fileno():
+                    self._on_preloaded()
                 elif (order := self._channel.receive()) is None:
                     return
                 else:
@@ -87,6 +94,7 @@ class _Keeper:
 
     def kill_everything(self) -> None:
         self._channel.close()
+        self._drop_server()
         deadline = time.monotonic() + _GIVE_UP_AFTER
         while self._has_children and time.monotonic() < deadline:
             self._kill()
@@ -101,8 +109,10 @@ class _Keeper:
     def _obey(self, order: dict[str, Any]) -> None:
         if order["kind"] == "start":
             self._start(order)
+        elif order["kind"] == "preload":
+            self._preload(order)
         elif order["kind"] == "kill":
-            self._is_killing = self._has_children
+            self._is_killing = self._is_attempt_on
         else:
             for pid in self._workers:
                 with suppress(OSError):
@@ -111,14 +121,16 @@ class _Keeper:
     def _start(self, order: dict[str, Any]) -> None:
         try:
             with self._bound(order["cpus"], order["memory"]) as refusal:
-                pid = self._spawner.spawn(order["argv"], order["env"], order["fds"], order["has_input"])
+                pid = self._fork(order) or self._spawner.spawn(
+                    order["argv"], order["env"], order["fds"], order["has_input"]
+                )
         except OSError as error:
             self._channel.send("refused", errno=error.errno, by_program=error.filename is not None)
             return
         finally:
             for fd in order["fds"]:
                 os.close(fd)
-        self._has_children = True
+        self._has_children = self._is_attempt_on = True
         self._workers[pid] = None
         if not linux.libc():
             self._groups.append(pid)
@@ -129,13 +141,54 @@ class _Keeper:
             self._selector.register(pidfd, selectors.EVENT_READ, pid)
         self._channel.send("started", pid=pid, unbound=refusal)
 
+    def _preload(self, order: dict[str, Any]) -> None:
+        from glaunch.supervise.fork_server import ForkServer
+
+        try:
+            self._server = ForkServer(self._spawner, order, _moved_up)
+        except OSError as error:
+            self._channel.send("preloaded", problem=f"its server cannot start: {error.strerror}", pid=None)
+        else:
+            self._has_children = True
+            self._selector.register(self._server.channel, selectors.EVENT_READ)
+        os.close(order["fds"][0])
+
+    def _on_preloaded(self) -> None:
+        """Also when the server dies."""
+        if self._server:
+            self._tell_of_server(self._server.answer()["problem"])
+
+    def _fork(self, order: dict[str, Any]) -> int | None:
+        answer = self._server.fork(order) if self._server else {}
+        if "problem" in answer:
+            self._tell_of_server(answer["problem"])
+        return answer.get("pid")
+
+    def _tell_of_server(self, problem: str | None) -> None:
+        if problem:
+            self._drop_server()
+        self._channel.send("preloaded", problem=problem, pid=self._server and self._server.pid)
+
+    def _drop_server(self) -> None:
+        if self._server:
+            self._selector.unregister(self._server.channel)
+            self._server.close()
+            self._server = None
+
+    def _job_processes(self) -> list[linux.Process]:
+        """The fork server, and what its imports have started, outlive the attempts."""
+        spared = self._server and self._server.pid
+        return [process for process in linux.descendants(os.getpid()) if process.session != spared]
+
     def _reap(self, wanted: int) -> bool:
-        pid, status = os.waitpid(wanted, os.WNOHANG)
+        pid, status, usage = os.wait4(wanted, os.WNOHANG)
         if pid in self._workers:
             if (pidfd := self._workers.pop(pid)) is not None:
                 self._selector.unregister(pidfd)
                 os.close(pidfd)
-            self._channel.send("exited", pid=pid, code=os.waitstatus_to_exitcode(status))
+            self._channel.send(
+                "exited", pid=pid, code=os.waitstatus_to_exitcode(status), peak=usage.ru_maxrss << 10
+            )
         return pid != 0
 
     def _reap_the_rest(self) -> None:
@@ -144,7 +197,11 @@ class _Keeper:
             while self._has_children and self._reap(-1):
                 pass
         except ChildProcessError:
-            self._has_children = self._is_killing = False
+            self._has_children = False
+        if self._is_attempt_on and not (
+            self._workers or (self._has_children and (not self._server or self._job_processes()))
+        ):
+            self._is_attempt_on = self._is_killing = False
             self._kill_groups()
             while self._tripwires:
                 os.close(self._tripwires.pop())
@@ -154,7 +211,7 @@ class _Keeper:
         for pid in self._workers:
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
-        for process in linux.descendants(os.getpid()):
+        for process in self._job_processes():
             with suppress(OSError):
                 os.kill(process.pid, signal.SIGKILL)
 

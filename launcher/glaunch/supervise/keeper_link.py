@@ -5,7 +5,7 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,10 +23,12 @@ class KeeperLink:
     """Make it before any thread starts: it forks."""
 
     def __init__(self, file_limits: tuple[int, int]) -> None:
-        self.exits: deque[tuple[int, int]] = deque()
-        """The pid and exit code of each worker that ended, in order. A negative code is a signal."""
+        self.exits: deque[tuple[int, int, int]] = deque()
+        """The pid, exit code and peak memory of each worker that ended, in order. A negative code is a signal."""
         self.is_empty = True
         """Whether no process of the job is left."""
+        self.is_preloading = False
+        self._server: int | None = None
         self._is_gone = self._has_warned = False
         linux.adopt_orphans()
         ours, theirs = socket.socketpair()
@@ -48,7 +50,17 @@ class KeeperLink:
     def fileno(self) -> int:
         return self._channel.fileno()
 
-    def start(self, worker: Worker, outputs: Sequence[int], has_input: bool) -> int:
+    def preload(self, output: int, **settings: object) -> None:
+        self.is_preloading = True
+        self._channel.send("preload", [output], **settings)
+
+    def give_up_forking(self, why: str) -> None:
+        messages.warn(f"--preload is off: {why.rstrip('.')}. Workers start in the ordinary way.")
+
+    def job_processes(self) -> list[linux.Process]:
+        return [process for process in linux.descendants(self.pid) if process.session != self._server]
+
+    def start(self, worker: Worker, more: Mapping[str, str], outputs: Sequence[int], has_input: bool) -> int:
         """Start a worker and return its pid. An `OSError` has a file name if the program is to blame."""
         argv, binding = worker.argv, worker.binding
         memory = binding.memory_policy and (binding.memory_policy, binding.memory_nodes)
@@ -56,7 +68,7 @@ class KeeperLink:
             "start",
             outputs,
             argv=argv,
-            env=dict(worker.env),
+            env={**worker.env, **more},
             has_input=has_input,
             cpus=binding.cpus,
             memory=memory,
@@ -88,7 +100,11 @@ class KeeperLink:
                 "Look for a kill by hand or for lack of memory."
             )
         if message["kind"] == "exited":
-            self.exits.append((message["pid"], message["code"]))
+            self.exits.append((message["pid"], message["code"], message["peak"]))
+        elif message["kind"] == "preloaded":
+            self.is_preloading, self._server = False, message["pid"]
+            if message["problem"]:
+                self.give_up_forking(message["problem"])
         elif message["kind"] == "empty":
             self.is_empty = True
         return message

@@ -21,7 +21,12 @@ class Spawner:
         self._file_limits = file_limits
 
     def spawn(
-        self, argv: Sequence[str], env: Mapping[str, str], outputs: Sequence[int], has_input: bool
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        outputs: Sequence[int],
+        has_input: bool,
+        kept: Sequence[int] = (),
     ) -> int:
         """Return the worker's pid once it runs its program, or raise the `OSError` that kept it from that."""
         own_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -33,6 +38,7 @@ class Spawner:
                 stdin=None if has_input else subprocess.DEVNULL,
                 stdout=outputs[0],
                 stderr=outputs[1],
+                pass_fds=kept,
                 # Its own session keeps the terminal's Ctrl-C from it, and still lets it read the keyboard.
                 start_new_session=True,
             )

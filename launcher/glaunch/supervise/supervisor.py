@@ -5,23 +5,22 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, replace
 
 from glaunch import messages
-from glaunch.errors import reason
-from glaunch.masking import scrubbed
+from glaunch.diagnosis.probes import Probes
+from glaunch.errors import LAUNCHER_FAILED, reason
 from glaunch.output.relay import Relay
 from glaunch.output.routing import Routing
 from glaunch.plan.build import Planner
 from glaunch.plan.meeting import Meeting
 from glaunch.plan.model import Plan, attempt_folder, for_attempt, planned_ports
 from glaunch.rendezvous.peers import GaveUpError, NotNeededError, Peers, Report, Verdict, host_name
-from glaunch.runs.outcome import Outcome, WorkerExit, ending
+from glaunch.runs.outcome import Outcome, WorkerExit
 from glaunch.runs.record import Record
 from glaunch.runs.retention import remove_old_attempts
 from glaunch.runs.storage import disk_use
 from glaunch.supervise import error_files
-from glaunch.supervise.attempt import Attempt
+from glaunch.supervise.attempt import Attempt, Tools
 from glaunch.supervise.file_limit import raise_file_limit
 from glaunch.supervise.judging import RestartPolicy
 from glaunch.supervise.keeper_link import KeeperLink
@@ -29,7 +28,6 @@ from glaunch.supervise.signals import SignalQueue
 from glaunch.supervise.watch import Watch
 
 _STALLED_READER = 2.0
-_HIDDEN_LINES_SHOWN = 12
 
 
 def supervise(planner: Planner, plan: Plan, record: Record, on_started: Callable[[Plan], None]) -> Outcome:
@@ -74,19 +72,33 @@ class _Supervisor:
         cluster = planner.site.cluster
         self._policy = RestartPolicy(self._job, awaits_lost_nodes=not cluster or cluster.replaces_nodes)
         self._shares_console = bool(cluster and cluster.shares_console)
+        if self._job.preload:
+            from glaunch.supervise.preloading import start_preloading
+
+            start_preloading(self._job, plan, keeper, watch)
         if planner.meeting.backend:
             from glaunch.rendezvous.choosing import peers_of
 
             self._peers = peers_of(planner, plan, watch)
         else:
             self._peers = Peers(planner.meeting._replace(port=plan.master_port), list(planned_ports(plan)))
+        self._probes = Probes(watch, self._job)
+        self._probes.on_question = self._peers.survey
+        record.listens_at(self._probes.name)
+        self._observers = None
+        if hooks := planner.registry.callers("glaunch_event"):
+            from glaunch.supervise.observers import Observers
+
+            self._observers = Observers(hooks, record, self._job.name)
 
     def run(self, on_started: Callable[[Plan], None]) -> Outcome:
         why = None
+        verdict = Verdict("failed", LAUNCHER_FAILED)
         try:
             verdict = self._run_attempt(on_started)
             while verdict.goes_on:
                 self._make_room_for_logs(self._record.attempts - 1)
+                self._watch.until(lambda: self._watch.is_ending, verdict.delay)
                 verdict = self._run_attempt(None)
         except GaveUpError:
             verdict = Verdict(*self._watch.ending())
@@ -96,28 +108,39 @@ class _Supervisor:
             verdict = Verdict("succeeded", 0)
         except Exception as error:
             why = reason(error)
+            verdict = Verdict("failed", getattr(error, "exit_code", LAUNCHER_FAILED), why)
             raise
         finally:
             self._peers.close(why)
+            self._probes.close()
+            outcome = Outcome(
+                run_id=self._record.run_id,
+                status=verdict.status,
+                exit_code=verdict.exit_code,
+                attempts=self._record.attempts,
+                failure=WorkerExit(**verdict.failure) if verdict.failure else None,
+                cause=verdict.cause,
+            )
+            if self._observers:
+                self._tell("end", verdict.text or f"the job {verdict.status}.", outcome=outcome)
+                self._observers.close()
             self._wait_for_output()
-        return Outcome(
-            run_id=self._record.run_id,
-            status=verdict.status,
-            exit_code=verdict.exit_code,
-            attempts=self._record.attempts,
-            failure=WorkerExit(**verdict.failure) if verdict.failure else None,
-        )
+        return outcome
 
     def _run_attempt(self, on_started: Callable[[Plan], None] | None) -> Verdict:
         peers, number = self._peers, self._record.attempts
         meeting = peers.meet()
+        self._watch.until(lambda: not self._keeper.is_preloading or self._watch.is_ending or peers.alarm)
+        if self._watch.is_ending and number:
+            raise GaveUpError
         assert meeting.port is not None
         if meeting.backend:
             self._plan = self._planner.corrected(self._plan, meeting)
         plan = for_attempt(self._plan, number, peers.restarts, meeting.port, self._routing.error_folder)
-        attempt = Attempt(
-            self._job, plan, number, self._watch, self._keeper, self._relay, self._routing, peers
+        tools = Tools(
+            self._watch, self._keeper, self._relay, self._routing, self._probes, peers, self._record.secrets
         )
+        attempt = Attempt(self._job, plan, number, tools)
         messages.trace(f"attempt {number}: starting {len(plan.workers)} workers, master port {meeting.port}")
         started = time.time()
         try:
@@ -125,6 +148,9 @@ class _Supervisor:
             self._record.attempt_started(started, plan, meeting.port, attempt.pids, self._routing.log_folder)
             if on_started:
                 on_started(plan)
+            self._tell(
+                "start" if on_started else "restart", f"{messages.counted(plan.world_size, 'rank')} started."
+            )
             attempt.wait()
         except Exception:
             attempt.kill()
@@ -132,32 +158,51 @@ class _Supervisor:
         finally:
             self._relay.finish()
             self._wait_for_output()
-        return self._conclude(attempt, meeting)
+        return self._conclude(attempt, meeting, time.time() - started)
 
-    def _conclude(self, attempt: Attempt, meeting: Meeting) -> Verdict:
+    def _conclude(self, attempt: Attempt, meeting: Meeting, lasted: float) -> Verdict:
         peers = self._peers
         report = self._report(attempt, meeting)
-        verdict = peers.settle(report, lambda reports: self._policy.judge(reports, peers.restarts))
+        verdict = peers.settle(report, lambda reports: self._policy.judge(reports, peers.restarts, lasted))
         if verdict.goes_on and self._watch.is_ending:
             status, code, _ = self._watch.ending()
-            verdict = Verdict(status, code, failure=verdict.failure)
+            verdict = Verdict(status, code, failure=verdict.failure, cause=verdict.cause)
         peers.restarts = verdict.restarts
-        self._record.attempt_ended(attempt.exits, verdict.failure)
-        if attempt.failure and not verdict.goes_on:
-            error_files.pass_up(attempt.error_file(attempt.failure.rank), attempt.failure)
+        self._record.attempt_ended(attempt.exits, verdict.failure, verdict.cause)
+        culprit = attempt.exits.get(verdict.failure["rank"]) if verdict.failure else None
+        if (failure := culprit or attempt.failure) and not verdict.goes_on:
+            error_files.pass_up(attempt.error_file(failure.rank), failure)
         self._announce(verdict)
+        if verdict.goes_on:
+            from glaunch.supervise.devices import await_free_devices
+
+            await_free_devices(attempt.pids.values(), self._watch)
         return verdict
 
     def _announce(self, verdict: Verdict) -> None:
+        if verdict.cause:
+            self._tell(
+                "hang" if verdict.status == "timed-out" else "failure", verdict.text, cause=verdict.cause
+            )
+        is_trouble = verdict.status == "failed" or verdict.cause
+        if is_trouble and not (verdict.goes_on or verdict.failure):
+            self._record.explain(verdict.text.partition("\n")[0])
         if not verdict.text or (self._shares_console and not self._peers.decides):
             return
         if verdict.goes_on:
             messages.warn(verdict.text)
-        elif verdict.status == "failed":
-            self._record.explain(verdict.text.partition("\n")[0] if not verdict.failure else None)
+        elif is_trouble:
             messages.error(verdict.text)
         elif not self._watch.is_ending:
             messages.note(f"the job ends because {verdict.text}")
+
+    def _tell(self, kind: str, message: str, **more: object) -> None:
+        """One node speaks for the job."""
+        is_speaker = self._plan.workers[0].rank == 0 or (
+            kind not in ("start", "restart") and self._peers.decides
+        )
+        if self._observers and is_speaker:
+            self._observers.tell(kind, message, **more)
 
     def _wait_for_output(self) -> None:
         """Wait for a slow reader as any program would. Once the job is to end, not for one that has stalled."""
@@ -169,46 +214,31 @@ class _Supervisor:
             watch.until(lambda: relay.is_idle, _STALLED_READER)
 
     def _report(self, attempt: Attempt, meeting: Meeting) -> Report:
-        watch = self._watch
+        workers, host = attempt.plan.workers, host_name()
+        there = f", on {host}" if meeting.backend and self._planner.site.part is None else ""
         report = Report(
             meeting.node_rank,
-            host_name(),
+            host,
             "succeeded",
+            evidence=attempt.evidence,
             is_final=not self._keeper.is_empty,
+            hint=f"Its output{there}: glaunch logs {self._record.run_id}"
+            if self._routing.record_folder
+            else "",
+            ranks=(workers[0].rank, workers[-1].rank + 1),
             nodes=meeting.nodes,
         )
         if attempt.failure:
-            return self._with_failure(report, attempt, attempt.failure, is_alone=not meeting.backend)
-        if attempt.was_cut_short or (attempt.was_aborted and watch.is_ending):
-            status, code, text = watch.ending()
+            if self._record.secrets and not self._routing.log_folder:
+                for worker in workers:
+                    error_files.mask_secrets_in(attempt.error_file(worker.rank), self._record.secrets)
+            return report._replace(status="failed", exit_code=attempt.failure.exit_code)
+        if attempt.was_cut_short or (attempt.was_aborted and self._watch.is_ending):
+            status, code, text = self._watch.ending()
             return report._replace(status=status, exit_code=code, text=text)
-        return report._replace(status="aborted") if attempt.was_aborted else report
-
-    def _with_failure(self, report: Report, attempt: Attempt, failure: WorkerExit, is_alone: bool) -> Report:
-        secrets = self._record.secrets
-        if secrets and not self._routing.log_folder:
-            for worker in attempt.plan.workers:
-                error_files.mask_secrets_in(attempt.error_file(worker.rank), secrets)
-        if content := error_files.read_error_file(attempt.error_file(failure.rank)):
-            failure = replace(failure, error=scrubbed(error_files.exception_in(content), secrets))
-        where = f"pid {failure.pid}" if is_alone else f"pid {failure.pid} on {report.host}"
-        lines = [f"rank {failure.rank} ({where}) {ending(failure.exit_code, failure.signal)}"]
-        lines[0] += (
-            f": {failure.error.strip().splitlines()[0]}" if failure.error and failure.error.strip() else "."
-        )
-        stream = attempt.streams[failure.rank][1]
-        if stream.is_hidden and (hidden := stream.tail.decode(errors="replace").rstrip()):
-            lines.append("  Its standard error was not shown. It ends with:")
-            lines += [f"  | {line}" for line in scrubbed(hidden, secrets).splitlines()[-_HIDDEN_LINES_SHOWN:]]
-        there = "" if is_alone or self._planner.site.part is not None else f", on {report.host}"
-        hint = f"Its output{there}: glaunch logs {self._record.run_id} --rank {failure.rank}"
-        return report._replace(
-            status="failed",
-            exit_code=failure.exit_code,
-            text="\n".join(lines),
-            failure=asdict(failure),
-            hint=hint if self._routing.record_folder else "",
-        )
+        if attempt.was_aborted:
+            return report._replace(status="aborted")
+        return report._replace(evidence=attempt.evidence or attempt.endings) if meeting.backend else report
 
     def _make_room_for_logs(self, ended: int) -> None:
         if folder := self._routing.record_folder:

@@ -35,6 +35,7 @@ class Watch:
         self._signals, self._keeper, self._relay, self._on_resize = signals, keeper, relay, on_resize
         self._time_limit = None if time_limit is None else time.monotonic() + time_limit
         self._ending_since = 0.0
+        self._timers: dict[object, tuple[float, Callable[[], None]]] = {}
         self._selector = selectors.DefaultSelector()
         for source in (signals.fileno(), keeper.fileno(), relay.done_bell):
             self._selector.register(source, selectors.EVENT_READ)
@@ -54,8 +55,13 @@ class Watch:
             )
         return "timed-out", TIMED_OUT, f"{host} reached the time limit."
 
-    def listen(self, fd: int, on_ready: Callable[[], None], *, for_writing: bool = False) -> None:
+    def listen(self, fd: int, on_ready: Callable[[], object], *, for_writing: bool = False) -> None:
         self._selector.register(fd, selectors.EVENT_WRITE if for_writing else selectors.EVENT_READ, on_ready)
+
+    def after(self, seconds: float, action: Callable[[], None]) -> Callable[[], object]:
+        """Gives the function that cancels it."""
+        self._timers[key := object()] = (time.monotonic() + seconds, action)
+        return lambda: self._timers.pop(key, None)
 
     def forget(self, fd: int) -> None:
         if fd in self._selector.get_map():
@@ -74,6 +80,9 @@ class Watch:
         return True
 
     def handle_events(self, timeout: float | None = 0) -> None:
+        if self._timers:
+            soonest = max(min(due for due, _ in self._timers.values()) - time.monotonic(), 0)
+            timeout = soonest if timeout is None else min(timeout, soonest)
         keys = [key for key, _ in self._selector.select(timeout)]
         ready = [key.fd for key in keys]
         # Signals come first: a scheduler signals the workers too, and their deaths are then no failure.
@@ -89,14 +98,20 @@ class Watch:
             os.read(self._relay.done_bell, 4096)
             if crash := self._relay.crash:
                 raise GlaunchError(f"cannot relay the workers' output: {reason(crash)}.") from crash
-        for key in keys:
-            if key.data and self._selector.get_map().get(key.fd) is key:
-                key.data()
+        self._call_back(keys)
         if self._time_limit is not None and not self.is_ending and time.monotonic() >= self._time_limit:
             self.is_timed_out, self._ending_since = True, time.monotonic()
 
     def close(self) -> None:
         self._selector.close()
+
+    def _call_back(self, keys: list[selectors.SelectorKey]) -> None:
+        for key in keys:
+            if key.data and self._selector.get_map().get(key.fd) is key:
+                key.data()
+        for timer in [timer for timer, (due, _) in self._timers.items() if due <= time.monotonic()]:
+            if entry := self._timers.pop(timer, None):
+                entry[1]()
 
     def _on_signal(self, number: int) -> None:
         messages.trace(f"got {signal_name(number)}")

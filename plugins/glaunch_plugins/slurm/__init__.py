@@ -1,10 +1,13 @@
 """Submit the job to Slurm. The nodes share this machine's files, and write their records into the run's."""
 
+import json
 import os
 import re
 import signal
+import sys
 import time
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import glaunch
 from glaunch_plugins.slurm.commands import RefusedError, call
@@ -71,6 +74,18 @@ class SlurmProvider(glaunch.Provider):
     ) -> Iterator[glaunch.LogChunk]:
         is_on = follow and not run.outcome and "slurm_job" in run.facts
         return run.read_logs(ranks, Watcher(run).goes_on if is_on else None)
+
+    def stacks(self, run: glaunch.Run) -> list[dict[str, Any]]:
+        job_id = str(run.facts["slurm_job"])
+        try:
+            return super().stacks(run)
+        except glaunch.GlaunchError:
+            if os.environ.get("SLURM_JOB_ID") == job_id:
+                raise
+        step = ["srun", f"--jobid={job_id}", "--overlap", "--nodes=1", "--ntasks=1", "--export=ALL"]
+        return list(
+            json.loads(call([*step, sys.executable, "-m", "glaunch", "stacks", "--json", run.id]))["workers"]
+        )
 
     def stop(self, run: glaunch.Run) -> None:
         if "slurm_job" not in run.facts:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import glaunch
 from glaunch_plugins.ssh import hosts
@@ -76,6 +77,10 @@ class SshProvider(glaunch.Provider):
             return
         with self._reach(run) as remote:
             remote.stop()
+
+    def stacks(self, run: glaunch.Run) -> list[dict[str, Any]]:
+        with self._reach(run) as remote:
+            return remote.stacks()
 
     def fetch(self, run: glaunch.Run, globs: Sequence[str]) -> glaunch.Fetched | None:
         if not run.facts.get("remote_folder"):

@@ -1,0 +1,124 @@
+"""Restarts and `--preload` beside torchrun, and what hang detection costs a step.
+
+.venv/bin/python benchmarks/restarts.py [restart] [eight] [watch]
+"""
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+
+import psutil
+
+from harness import Bench, describe_machine, installed, medians, print_header, print_row
+
+PRELOAD = ("--preload", "torch")
+FAILING_ONCE = """
+import os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(1))
+if dist.get_rank() == 1:
+    print(time.time(), flush=True)
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        raise RuntimeError("injected")
+dist.barrier()
+"""
+FIRST_ALL_REDUCE = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(1))
+if dist.get_rank() == 0:
+    print(flush=True)
+time.sleep(600)
+"""
+STEPPING = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512))
+optimizer, points = torch.optim.SGD(model.parameters(), 0.0), torch.randn(256, 512)
+batches = []
+for _ in range(30):
+    started = time.perf_counter()
+    for _ in range(20):
+        model(points).sum().backward()
+        optimizer.step()
+    batches.append((time.perf_counter() - started) / 20)
+if dist.get_rank() == 0:
+    print(min(batches))
+dist.barrier()
+"""
+
+
+def restart(bench: Bench) -> None:
+    words = ["--nproc-per-node", "2", "--max-restarts", "1", bench.script("failing.py", FAILING_ONCE)]
+
+    def measure(launcher: Sequence[str]) -> float:
+        # torchrun's store outlives the attempt, and its stale keys make some restarts fail. Those are not counted.
+        while len(times := bench.start([*launcher, *words], subprocess.PIPE).communicate()[0].split()) != 2:
+            assert launcher is bench.torchrun
+        return float(times[1]) - float(times[0])
+
+    launchers = (bench.torchrun, (*bench.glaunch, *PRELOAD), bench.glaunch)
+    theirs, forked, started = medians(5, *(partial(measure, launcher) for launcher in launchers))
+    for title, ours in (
+        ("Exception to the next all-reduce, 2 ranks, `--preload torch`", forked),
+        ("The same without", started),
+    ):
+        print_row(title, f"{theirs:.2f} s", f"{ours:.2f} s", f"{theirs / ours:.1f}")
+
+
+def eight(bench: Bench) -> None:
+    words = ["--nproc-per-node", "8", bench.script("first.py", FIRST_ALL_REDUCE)]
+
+    def measure(launcher: Sequence[str]) -> tuple[float, float]:
+        started = time.perf_counter()
+        with bench.start([*launcher, *words], subprocess.PIPE) as process:
+            assert process.stdout is not None
+            process.stdout.readline()
+            seconds = time.perf_counter() - started
+            tree = [root := psutil.Process(process.pid), *root.children(recursive=True)]
+            memory = sum(member.memory_full_info().pss for member in tree) / 2**20
+            process.terminate()
+        return seconds, memory
+
+    rounds = [(*measure(bench.torchrun), *measure((*bench.glaunch, *PRELOAD))) for _ in range(3)]
+    seconds, memory, our_seconds, our_memory = map(statistics.median, zip(*rounds, strict=True))
+    print_row(
+        "To the first all-reduce, 8 ranks, `--preload torch`",
+        f"{seconds:.2f} s",
+        f"{our_seconds:.2f} s",
+        f"{seconds / our_seconds:.1f}",
+    )
+    print_row(
+        "The whole job's memory (PSS) then",
+        f"{memory:.0f} MB",
+        f"{our_memory:.0f} MB",
+        f"{memory / our_memory:.1f}",
+    )
+
+
+def watch(bench: Bench) -> None:
+    words = ["--nproc-per-node", "2", *PRELOAD, bench.script("stepping.py", STEPPING)]
+
+    def measure(*flags: str) -> float:
+        return float(bench.start([*bench.glaunch, *flags, *words], subprocess.PIPE).communicate()[0])
+
+    rounds = [(measure("--no-probe"), measure("--hang-timeout", "10")) for _ in range(4)]
+    bare, watched = map(min, zip(*rounds, strict=True))
+    print_header("The quickest 20 DDP steps in 4 runs", "`--no-probe`", "`--hang-timeout 10`", "Difference")
+    print_row("A step", f"{bare * 1000:.2f} ms", f"{watched * 1000:.2f} ms", f"{watched / bare - 1:+.1%}")
+
+
+def main() -> None:
+    print(describe_machine())
+    print_header("Measure", "torchrun", "glaunch", "Ratio")
+    with installed() as bench:
+        for measure in (restart, eight, watch):
+            if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                measure(bench)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""A hang explained. Rank 1 waits for a file that never comes, and keeps saying so.
+
+glaunch --nproc-per-node 3 --hang-timeout 3 examples/hang.py
+"""
+
+import os
+import time
+
+import torch
+import torch.distributed as dist
+
+
+def load_shard(name: str) -> None:
+    while not os.path.exists(name):
+        print(f"still waiting for {name}")
+        time.sleep(1)
+
+
+def main() -> None:
+    dist.init_process_group("gloo")
+    for step in range(10):
+        if (dist.get_rank(), step) == (1, 5):
+            load_shard("shard-5.bin")
+        dist.all_reduce(torch.ones(4))
+
+
+if __name__ == "__main__":
+    main()

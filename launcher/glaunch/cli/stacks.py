@@ -1,0 +1,58 @@
+"""`glaunch stacks`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from glaunch.cli.printing import print_json, printable
+from glaunch.cli.run_access import RUN_HELP, current_status, json_option, provider_of, run_argument
+from glaunch.diagnosis.blame import blame, is_waiting
+from glaunch.diagnosis.telling import grouped, named, stack_lines
+from glaunch.errors import UsageError
+from glaunch.runs.run import find_run
+
+
+@click.command(epilog=RUN_HELP)
+@run_argument
+@json_option
+def stacks(reference: str, as_json: bool) -> None:
+    """Show where each rank of a running job is.
+
+    Ranks with the same stack are shown once. The job is not disturbed.
+    """
+    run = find_run(reference)
+    if (status := current_status(run)) != "running":
+        raise UsageError(
+            f"run {run.id} is not running ({status}). For a hang's stacks: glaunch show {run.id}"
+        )
+    with provider_of(run, "stacks") as provider:
+        pictures = provider.stacks(run)
+    found = blame(pictures)
+    # In a job that runs, ranks are at different places all the time.
+    awaited = found.ranks if any(is_waiting(p) or p["state"] == "stopped" for p in pictures) else []
+    if as_json:
+        print_json(
+            {
+                "format": 1,
+                "id": run.id,
+                "waiting_for": awaited,
+                "stacks": grouped(pictures),
+                "workers": pictures,
+            }
+        )
+        return
+    print_stacks(grouped(pictures))
+    if awaited:
+        print(f"\nAt this moment the job waits for {named(awaited)}, {found.why}.")
+    elif not pictures:
+        print(f"run {run.id} has no workers at this moment")
+
+
+def print_stacks(groups: Sequence[Mapping[str, Any]]) -> None:
+    for position, group in enumerate(groups):
+        summary, *frames = stack_lines(group)
+        hosts = ", ".join(group["hosts"][:3]) + (", ..." if len(group["hosts"]) > 3 else "")
+        print("\n" * bool(position) + printable(f"{summary} (on {hosts})"))
+        for frame in frames:
+            print(f"    {printable(frame)}")

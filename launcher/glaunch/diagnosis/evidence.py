@@ -1,0 +1,86 @@
+"""What this node knows about one of its workers at the moment that an attempt has gone wrong."""
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+from glaunch.diagnosis import memory, signs
+from glaunch.diagnosis.frames import dumped_stack, printed_exception, users_line
+from glaunch.diagnosis.probes import Probe
+from glaunch.masking import scrubbed
+from glaunch.runs.outcome import WorkerExit
+from glaunch.supervise import error_files
+
+Evidence = dict[str, Any]
+_SIGNALS = {
+    "SIGSEGV": "Native code touched memory that is not its own. Check that the extensions were built for this torch.",
+    "SIGILL": "Native code used an instruction that this CPU lacks. Install a build for this machine.",
+    "SIGKILL": "Something outside the job killed it: a person, a scheduler, or a limit. See dmesg.",
+}
+
+
+def examine(
+    ended: WorkerExit | None,
+    probe: Probe | None,
+    tail: str,
+    error_file: str,
+    *,
+    peak: int | None,
+    kills_before: int,
+    secrets: Collection[str],
+) -> Evidence:
+    """`ended` is `None` for a worker that still runs. `tail` is the end of its standard error."""
+    has_failed = bool(ended and ended.exit_code)
+    recorded = error_files.read_error_file(error_file) if has_failed else None
+    chain = probe.exceptions if probe else []
+    if not chain and ended and has_failed and not ended.signal:
+        chain = list(filter(None, [printed_exception(error_files.traceback_in(recorded) or tail)]))
+    # A real error can be buried under the connection error of its own clean-up.
+    real = [error for error in chain if not signs.is_consequence(_words(error))]
+    is_buried = chain and real and real[0] is not chain[0]
+    exception = real[0] if is_buried else chain[0] if chain else None
+    frames = exception["frames"] if exception else []
+    words = _words(exception) if exception else ""
+    facts = None
+    if ended and ended.signal and not exception:
+        frames = dumped_stack(tail, is_fatal=True)
+        # A C++ library prints why before it aborts.
+        last_words = tail.partition("Fatal Python error: ")[0][-3000:] if ended.signal == "SIGABRT" else ""
+        words = last_words
+        facts = next((line.strip()[:300] for line in last_words.splitlines() if "what():" in line), None)
+    kind, advice = signs.recognise(words)
+    if ended and has_failed:
+        kind, advice, facts = _by_resources(ended, words, peak, kills_before) or (kind, advice, facts)
+    found = {
+        "host": os.uname().nodename,
+        "exit_code": ended and ended.exit_code,
+        "signal": ended and ended.signal,
+        "kind": kind or ("exception" if exception else "signal" if ended and ended.signal else "exit"),
+        "exception": exception and {"type": exception["type"], "message": exception["message"]},
+        "error": recorded and error_files.exception_in(recorded),
+        "at": users_line(frames),
+        "facts": facts,
+        "advice": advice or (_SIGNALS.get(ended.signal or "") if ended and not exception else None),
+        "is_consequence": signs.is_consequence(words),
+        "is_leaving": bool(probe and probe.left_at is not None),
+    }
+    return dict(scrubbed(found, secrets))
+
+
+def _words(exception: dict[str, Any]) -> str:
+    return f"{exception['type']}: {exception['message']}"
+
+
+def _by_resources(
+    ended: WorkerExit, words: str, peak: int | None, kills_before: int
+) -> tuple[str, str, str] | None:
+    # 137 and 135 are how a wrapper script passes on SIGKILL and SIGBUS.
+    is_loader = "killed by signal: Killed" in words or (
+        "DataLoader worker" in words and "exited unexpectedly" in words
+    )
+    if (ended.exit_code == 137 or is_loader) and memory.kills_for_memory() > kills_before:
+        return "memory", signs.MEMORY_ADVICE, memory.memory_facts(None if is_loader else peak)
+    is_tight, facts = memory.shared_memory_facts()
+    if (ended.exit_code == 135 and is_tight) or signs.recognise(words)[0] == signs.SHARED_MEMORY:
+        return signs.SHARED_MEMORY, signs.SHARED_MEMORY_ADVICE, facts
+    return None

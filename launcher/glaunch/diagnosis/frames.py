@@ -1,0 +1,64 @@
+"""Stacks: reading them from what Python prints, and finding the user's line in them."""
+
+import linecache
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+Frames = list[list[Any]]
+"""Each is a file, a line and a function. The outermost comes first."""
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FRAME = re.compile(r'^ +File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
+_DECORATION = re.compile(r"^\[rank\d+\]: ?|\x1b\[[0-9;]*m|\r", re.MULTILINE)
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n((?: .*\n)+)([\w.]+)(?:: (.*))?\n")
+_MOST_LINES_AFTER = 30
+
+
+def printed_exception(text: str) -> dict[str, Any] | None:
+    """The traceback that standard error ends with."""
+    text = _DECORATION.sub("", text)
+    last = max(_TRACEBACK.finditer(text), key=lambda found: found.start(), default=None)
+    if last is None or text.count("\n", last.end()) > _MOST_LINES_AFTER:
+        return None
+    return {"type": last[2].rpartition(".")[2], "message": (last[3] or "")[:2000], "frames": _frames(last[1])}
+
+
+def dumped_stack(text: str, *, is_fatal: bool) -> Frames:
+    """From faulthandler's text: the thread that crashed, or else the main one, which it lists last."""
+    text = _DECORATION.sub("", text)
+    if is_fatal:
+        text = text.rpartition("Fatal Python error: ")[2] if "Fatal Python error: " in text else ""
+    threads = re.findall(r"^((?:Current thread|Thread|Stack) .*)\n((?: .*\n)*)", text, re.MULTILINE)
+    crashed = [body for title, body in threads if is_fatal and title.startswith("Current")]
+    return _frames((crashed or [body for _, body in threads] or [""])[-1])[::-1]
+
+
+def users_line(frames: Sequence[Sequence[Any]]) -> dict[str, Any] | None:
+    """The innermost frame that is not a library's, with its code."""
+    real = [frame for frame in frames if not (frame[0].startswith("<") or is_own(frame[0]))]
+    installed = [frame for frame in real if "-packages/" in frame[0] and "-packages/torch/" not in frame[0]]
+    users = [frame for frame in real if not re.search(r"-packages/|/lib(64)?/python\d", frame[0])]
+    if not (chosen := users or installed or real):
+        return None
+    file, line, function = chosen[-1]
+    code = linecache.getline(file, line or 0).strip()[:200] if os.path.isfile(file) else ""
+    return {"file": short_path(file), "line": line, "function": function, "code": code}
+
+
+def is_own(file: str) -> bool:
+    return file.startswith(_OWN_FOLDER)
+
+
+def short_path(file: str) -> str:
+    """The same on every node, wherever the code was unpacked."""
+    if "-packages/" in file:
+        return file.rpartition("-packages/")[2]
+    return re.sub(
+        r"^.*/lib(64)?/python[\d.]+/", "", file.removeprefix(os.getcwd() + os.sep).removeprefix("./")
+    )
+
+
+def _frames(text: str) -> Frames:
+    return [[file, int(line), function] for file, line, function in _FRAME.findall(text)]

@@ -1,0 +1,112 @@
+"""Gathering this node's evidence when an attempt has gone wrong, before its workers are stopped."""
+
+import time
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from glaunch.diagnosis.evidence import Evidence, examine
+from glaunch.diagnosis.probes import Probes
+from glaunch.masking import scrubbed
+from glaunch.output.relay import Relay
+from glaunch.rendezvous.peers import PUZZLING, Peers
+from glaunch.supervise.watch import Watch
+
+if TYPE_CHECKING:
+    from glaunch.supervise.attempt import Attempt
+
+_RELAY_PATIENCE, _GRACE, _EXITING_GRACE, _LOOK_PATIENCE = 0.5, 2.0, 10.0, 10.0
+
+
+class Inquest:
+    def __init__(
+        self,
+        attempt: "Attempt",
+        watch: Watch,
+        relay: Relay,
+        probes: Probes,
+        peers: Peers,
+        secrets: Collection[str],
+    ) -> None:
+        self._attempt, self._watch, self._relay, self._probes = attempt, watch, relay, probes
+        self._peers, self._secrets = peers, secrets
+        self._settled: dict[int, Evidence] = {}
+        self._pictures: dict[int, dict[str, Any]] = {}
+
+    def hold(self) -> list[Evidence]:
+        """While all that has been seen only points at another rank, that one gets a moment to show itself."""
+        attempt, peers = self._attempt, self._peers
+        began = time.monotonic()
+        while not self._has_real_failure(evidence := self._gather()):
+            if attempt.failure and not peers.alarm:
+                peers.raise_alarm(PUZZLING)
+            if not attempt.has_workers or peers.alarm not in (None, PUZZLING) or self._watch.is_ending:
+                return evidence
+            is_exiting = any(found["is_leaving"] and found["exit_code"] is None for found in evidence)
+            if (left := (_EXITING_GRACE if is_exiting else _GRACE) - (time.monotonic() - began)) <= 0:
+                self._take_pictures()
+                return self._gather()
+            self._await_news(min(left, 0.25))
+        peers.raise_alarm("a worker failed")
+        # The one at fault may still be closing its files, and its exit code is the job's.
+        first = next(found for found in evidence if self._has_real_failure([found]))
+        if first["exit_code"] is None:
+            self._watch.until(lambda: attempt.count_exits() and first["rank"] in attempt.exits, _GRACE)
+            return self._gather()
+        return evidence
+
+    def _await_news(self, seconds: float) -> None:
+        known = len(self._attempt.exits)
+        self._watch.until(lambda: self._attempt.count_exits() != known or self._watch.is_ending, seconds)
+
+    def _take_pictures(self) -> None:
+        seen: list[list[dict[str, Any]]] = []
+        self._attempt.look(seen.append, True)
+        self._watch.until(lambda: seen or self._watch.is_impatient, _LOOK_PATIENCE)
+        self._attempt.count_exits()
+        self._pictures = {picture["rank"]: picture for pictures in seen for picture in pictures}
+
+    @staticmethod
+    def _has_real_failure(evidence: list[Evidence]) -> bool:
+        return any(
+            (found["exit_code"] or found["exception"]) and not found["is_consequence"] for found in evidence
+        )
+
+    def _gather(self) -> list[Evidence]:
+        """In the order in which the workers came to their ends."""
+        attempt = self._attempt
+        self._probes.catch_up()
+        if fresh := [
+            rank for rank, ended in attempt.exits.items() if ended.exit_code and rank not in self._settled
+        ]:
+            self._relay.catch_up([attempt.streams[rank][1] for rank in fresh])
+            self._watch.until(lambda: self._relay.is_idle, _RELAY_PATIENCE)
+        evidence = [
+            self._settled.get(w.rank) or self._examine(w.rank, w.local_rank)
+            for w in attempt.plan.workers
+            if w.rank in attempt.pids
+        ]
+        self._settled = {found["rank"]: found for found in evidence if found["exit_code"] is not None}
+        return sorted(evidence, key=lambda found: self._ended_at(found["rank"]))
+
+    def _ended_at(self, rank: int) -> float:
+        probe = self._probes.by_rank.get(rank)
+        return min(
+            self._attempt.exit_times.get(rank, float("inf")), (probe and probe.left_at) or float("inf")
+        )
+
+    def _examine(self, rank: int, local_rank: int) -> Evidence:
+        attempt = self._attempt
+        stream, ended = attempt.streams[rank][1], attempt.exits.get(rank)
+        tail = stream.tail.decode(errors="replace") if ended and ended.exit_code else ""
+        found = examine(
+            ended,
+            self._probes.by_rank.get(rank),
+            tail,
+            attempt.error_file(rank),
+            peak=attempt.peaks.get(rank),
+            kills_before=attempt.kills_before,
+            secrets=self._secrets,
+        )
+        hidden = scrubbed(tail.rstrip(), self._secrets)[-3000:] if stream.is_hidden else ""
+        about = {"rank": rank, "local_rank": local_rank, "pid": attempt.pids[rank], "hidden": hidden}
+        return {**found, **about, "picture": self._pictures.get(rank)}

@@ -1,0 +1,170 @@
+"""Taking a picture of each worker on this node: its state, its stack and its collectives.
+
+The probe's thread answers unless the worker is stopped, holds the GIL or has not imported torch. Then py-spy reads
+the stack from outside; where that is absent or forbidden, a signal has faulthandler write it.
+"""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from glaunch.diagnosis.frames import Frames, dumped_stack, is_own, short_path, users_line
+from glaunch.diagnosis.probes import DUMP_SIGNAL, Probes
+from glaunch.masking import scrubbed
+from glaunch.supervise import linux
+from glaunch.supervise.watch import Watch
+
+Picture = dict[str, Any]
+_ANSWER_PATIENCE, _DUMP_PATIENCE, _SPY_PATIENCE = 2.0, 0.4, 5.0
+
+
+class Look:
+    """`pids` holds each rank's pid, or `None` once it has ended. With `may_wake`, a stopped worker is woken briefly."""
+
+    def __init__(
+        self,
+        watch: Watch,
+        probes: Probes,
+        pids: Mapping[int, int | None],
+        secrets: Collection[str],
+        done: Callable[[list[Picture]], None],
+        *,
+        may_wake: bool,
+    ) -> None:
+        self._watch, self._probes, self._secrets, self._done, self._may_wake = (
+            watch,
+            probes,
+            secrets,
+            done,
+            may_wake,
+        )
+        probes.catch_up()
+        self._lines = {rank: p for rank, p in probes.by_rank.items() if p.is_open and pids.get(rank)}
+        self._pids = {
+            rank: self._lines[rank].pid if rank in self._lines else pid for rank, pid in pids.items()
+        }
+        self._stopped = {
+            rank for rank, pid in self._pids.items() if pid and _status(pid, "State")[:1] in ("T", "t")
+        }
+        self._spied: dict[int, Frames] = {}
+        self._woken: list[int] = []
+        self._asked = [
+            line for rank, line in self._lines.items() if rank not in self._stopped and line.left_at is None
+        ]
+        for line in self._lines.values():
+            line.picture, line.dump = None, ""
+        for line in self._asked:
+            with suppress(OSError):
+                line.connection.send(b"?")
+        # A worker of one thread has none that could answer.
+        self._asked = [line for line in self._asked if _status(line.pid, "Threads") != "1"]
+        probes.on_picture.append(self._on_picture)
+        self._cancel = watch.after(_ANSWER_PATIENCE if self._asked else 0, self._look_from_outside)
+
+    def _on_picture(self) -> None:
+        if all(line.picture for line in self._asked):
+            self._cancel()
+            self._look_from_outside()
+
+    def _look_from_outside(self) -> None:
+        self._probes.on_picture.remove(self._on_picture)
+        lines = self._lines
+        silent = {
+            rank: pid
+            for rank, pid in self._pids.items()
+            if pid and not (rank in lines and lines[rank].picture)
+        }
+        if silent and (
+            spy := shutil.which(
+                "py-spy", path=f"{os.environ.get('PATH', '')}:{os.path.dirname(sys.executable)}"
+            )
+        ):
+            with ThreadPoolExecutor(32) as pool:
+                self._spied = dict(
+                    zip(silent, pool.map(lambda pid: _spy_on(spy, pid), silent.values()), strict=True)
+                )
+        signalled = False
+        for rank, pid in silent.items():
+            can_dump = rank in lines and lines[rank].left_at is None and _catches(pid, DUMP_SIGNAL)
+            if can_dump and not self._spied.get(rank) and (rank not in self._stopped or self._may_wake):
+                signalled = True
+                with suppress(OSError):
+                    os.kill(pid, DUMP_SIGNAL)
+                    if rank in self._stopped:
+                        self._woken.append(pid)
+                        os.kill(pid, signal.SIGCONT)
+        self._watch.after(_DUMP_PATIENCE * signalled, self._finish)
+
+    def _finish(self) -> None:
+        for pid in self._woken:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGSTOP)
+        self._probes.catch_up()
+        self._done([scrubbed(self._picture(rank), self._secrets) for rank in self._pids])
+
+    def _picture(self, rank: int) -> Picture:
+        pid, line = self._pids[rank], self._lines.get(rank)
+        # What a woken worker says is no longer how it stood.
+        told = (line and rank not in self._stopped and line.picture) or {}
+        frames = (
+            told.get("frames")
+            or self._spied.get(rank)
+            or (dumped_stack(line.dump, is_fatal=False) if line else [])
+        )
+        if pid is None:
+            state = "ended"
+        elif rank in self._stopped:
+            state = "stopped"
+        elif line and line.left_at is not None:
+            state = "exiting"
+        else:
+            state = "unresponsive" if line in self._asked and not told else "running"
+        handled = (told.get("handling") or [None])[0]
+        return {
+            "rank": rank,
+            "host": os.uname().nodename,
+            "pid": pid,
+            "state": state,
+            "at": users_line(frames),
+            "frames": [
+                [short_path(file), *rest] for file, *rest in frames if not (is_own(file) or file[0] == "<")
+            ],
+            "issued": told.get("issued"),
+            "pending": told.get("pending"),
+            "steps": told.get("steps"),
+            "handling": handled and {"type": handled["type"], "message": handled["message"][:200]},
+        }
+
+
+def _status(pid: int, key: str) -> str:
+    with suppress(OSError), open(f"/proc/{pid}/status") as file:
+        return next((line.partition(":")[2].strip() for line in file if line.startswith(f"{key}:")), "")
+    return ""
+
+
+def _catches(pid: int, number: int) -> bool:
+    """Without a handler, the signal would kill it."""
+    return bool(int(_status(pid, "SigCgt") or "0", 16) >> (number - 1) & 1)
+
+
+def _spy_on(spy: str, pid: int) -> Frames:
+    """Under a wrapper script, the interpreter is one of its descendants."""
+    for candidate in [pid, *(process.pid for process in linux.descendants(pid)[:3])]:
+        with suppress(OSError, subprocess.SubprocessError, ValueError, LookupError):
+            words = [spy, "dump", "--json", "--nonblocking", "--full-filenames", "--pid", str(candidate)]
+            shown = subprocess.run(
+                words, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SPY_PATIENCE
+            )
+            threads = json.loads(shown.stdout)
+            main = min(
+                threads, key=lambda t: (t["os_thread_id"] != candidate, t["thread_name"] != "MainThread")
+            )
+            return [[frame["filename"], frame["line"], frame["name"]] for frame in reversed(main["frames"])]
+    return []

@@ -1,0 +1,153 @@
+"""The socket on which workers' probes report, and on which `glaunch stacks` asks."""
+
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from glaunch.config.job import Job
+from glaunch.plan.model import Worker
+from glaunch.runs.profiles import with_startup_folder
+from glaunch.supervise.watch import Watch
+
+DUMP_SIGNAL = 61
+"""A real-time signal that no common library uses."""
+_LONGEST = 1 << 20
+
+
+class Probe:
+    """What is known through one connection."""
+
+    def __init__(self, connection: socket.socket, pid: int) -> None:
+        self.connection, self.pid = connection, pid
+        self.is_open = True
+        self.unread = b""
+        self.left_at: float | None = None
+        self.exceptions: list[dict[str, Any]] = []
+        """The uncaught one, then those during which it was raised."""
+        self.pauses = 0
+        self.picture: dict[str, Any] | None = None
+        self.dump = ""
+        """What faulthandler has written."""
+
+
+class Probes:
+    """The socket has no file that could be left behind. The kernel vouches that each peer is this user."""
+
+    def __init__(self, watch: Watch, job: Job) -> None:
+        self._watch, self._is_on = watch, not job.no_probe
+        self.interval = min(max(job.hang_timeout / 10, 0.05), 5.0) if job.hang_timeout else 0.0
+        """How often progress is looked for."""
+        self._all: set[Probe] = set()
+        self.by_rank: dict[int, Probe] = {}
+        """Under a wrapper script, the latest of a worker's interpreters."""
+        self.progressed_at: float | None = None
+        self.on_question: Callable[[Callable[[object], None]], None] | None = None
+        self.on_picture: list[Callable[[], None]] = []
+        self.name: str | None = None
+        self._listener = socket.socket(socket.AF_UNIX)
+        with suppress(OSError):
+            if sys.platform == "linux":
+                self._listener.bind("\0" + (name := f"glaunch-{os.urandom(12).hex()}"))
+                self._listener.listen(4096)
+                self._listener.setblocking(False)
+                watch.listen(self._listener.fileno(), self._accept)
+                self.name = name
+
+    def variables(self, worker: Worker) -> dict[str, str]:
+        """They are no part of the plan, since a worker's script never sees them."""
+        if not (self.name and self._is_on):
+            return {}
+        return {
+            "PYTHONPATH": with_startup_folder(worker.env if "PYTHONPATH" in worker.env else os.environ),
+            "_GLAUNCH_PROBE": f"{self.name} {worker.rank} {self.interval} {DUMP_SIGNAL}",
+        }
+
+    def catch_up(self) -> None:
+        """Read all that has been sent so far."""
+        if self.name:
+            self._accept()
+        for probe in list(self._all):
+            while probe.is_open and self._receive(probe):
+                pass
+
+    def reset(self) -> None:
+        self.catch_up()
+        self.by_rank, self.progressed_at = {}, None
+
+    def close(self) -> None:
+        for probe in list(self._all):
+            self._drop(probe)
+        self._watch.forget(self._listener.fileno())
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with suppress(BlockingIOError):
+            while True:
+                try:
+                    connection = self._listener.accept()[0]
+                except BlockingIOError:
+                    raise
+                except OSError:
+                    return self._watch.forget(self._listener.fileno())  # Out of descriptors: go on without.
+                peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                pid, user = (int.from_bytes(peer[at : at + 4], sys.byteorder) for at in (0, 4))
+                if user != os.geteuid():
+                    connection.close()
+                    continue
+                connection.setblocking(False)
+                self._all.add(probe := Probe(connection, pid))
+                self._watch.listen(connection.fileno(), lambda probe=probe: self._receive(probe))  # type: ignore[misc]
+
+    def _receive(self, probe: Probe) -> bool:
+        try:
+            data = probe.connection.recv(1 << 16)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        *lines, probe.unread = (probe.unread + data).split(b"\n")
+        for line in lines:
+            with suppress(ValueError):
+                self._take(probe, line.decode(errors="replace"))
+        if not data or len(probe.unread) > _LONGEST:
+            self._drop(probe)
+        return bool(data)
+
+    def _take(self, probe: Probe, line: str) -> None:
+        kind, _, content = line.partition(" ")
+        if kind == "\x01hello":
+            self.by_rank[int(content)] = probe
+        elif kind in ("\x01progress", "\x01pause", "\x01resume"):
+            probe.pauses += (kind == "\x01pause") - (kind == "\x01resume")
+            # A pause during start-up does not end its grace.
+            if kind == "\x01progress" or self.progressed_at is not None:
+                self.progressed_at = time.monotonic()
+        elif kind == "\x01leaving":
+            probe.left_at = time.monotonic()
+            probe.exceptions = json.loads(content or "[]")
+        elif kind == "\x01picture":
+            probe.picture = json.loads(content)
+            for tell in list(self.on_picture):
+                tell()
+        elif line == "stacks" and self.on_question:
+            self.on_question(lambda answer: self._answer(probe, answer))
+        elif line:
+            probe.dump = f"{probe.dump[-_LONGEST:]}{line}\n"
+
+    def _answer(self, probe: Probe, answer: object) -> None:
+        with suppress(OSError):
+            probe.connection.settimeout(5)
+            probe.connection.sendall(json.dumps(answer).encode() + b"\n")
+        self._drop(probe)
+
+    def _drop(self, probe: Probe) -> None:
+        if probe.is_open:
+            probe.is_open, probe.pauses = False, 0
+            self._all.remove(probe)
+            self._watch.forget(probe.connection.fileno())
+            probe.connection.close()

@@ -1,0 +1,47 @@
+"""`--hang-timeout`: whether this node's workers have stopped making progress."""
+
+import time
+from collections.abc import Callable
+
+from glaunch.config.job import Job
+from glaunch.diagnosis.probes import Probes
+from glaunch.output.relay import Relay
+from glaunch.supervise.watch import Watch
+
+_SHORTEST_STARTUP, _STARTUP_FACTOR = 60.0, 5
+_SUSPENDED = 2.0
+
+
+class StallWatch:
+    def __init__(
+        self, job: Job, watch: Watch, probes: Probes, relay: Relay, tell: Callable[[bool], None]
+    ) -> None:
+        assert job.hang_timeout is not None
+        self._timeout, self._interval = job.hang_timeout, probes.interval
+        self._startup = job.startup_timeout or max(_STARTUP_FACTOR * job.hang_timeout, _SHORTEST_STARTUP)
+        self._watch, self._probes, self._relay, self._tell = watch, probes, relay, tell
+        self._began = self._looked = self._printed = self._excused = time.monotonic()
+        self._output = relay.progress
+        self._is_stalled = False
+        self.cancel = watch.after(self._interval, self._look)
+
+    def _look(self) -> None:
+        now, probes = time.monotonic(), self._probes
+        # After Ctrl-Z, or the machine's sleep, the workers have not had the time either.
+        if now - self._looked > self._interval + _SUSPENDED or any(
+            p.pauses > 0 for p in probes.by_rank.values()
+        ):
+            self._excused = now
+        if self._output != self._relay.progress:
+            self._output, self._printed = self._relay.progress, now
+        if probes.progressed_at is None:
+            is_stalled = (
+                now - self._began > self._startup and now - max(self._printed, self._excused) > self._timeout
+            )
+        else:
+            is_stalled = now - max(probes.progressed_at, self._excused) > self._timeout
+        self._looked = now
+        self.cancel = self._watch.after(self._interval, self._look)
+        if is_stalled != self._is_stalled:
+            self._is_stalled = is_stalled
+            self._tell(is_stalled)

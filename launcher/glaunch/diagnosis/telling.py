@@ -1,0 +1,65 @@
+"""Words for ranks, places and stacks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from glaunch.diagnosis.blame import Picture, describe
+from glaunch.host.cpu_lists import format_cpu_list
+
+_STATES = {"stopped": "stopped", "unresponsive": "holding the GIL", "exiting": "exiting", "ended": "ended"}
+_LONGEST = 300
+
+
+def named(ranks: Sequence[int]) -> str:
+    listing = format_cpu_list(ranks)
+    return f"rank{'s' * (len(ranks) != 1)} " + (
+        listing if len(listing) < 80 else f"{listing[:70]}... ({len(ranks)} in all)"
+    )
+
+
+def exception_line(exception: Mapping[str, Any] | None) -> str | None:
+    if not exception:
+        return None
+    lines = [line.strip() for line in exception["message"].splitlines() if line.strip()] or [""]
+    # A DataLoader puts the worker's whole traceback into the message.
+    message = f"{lines[0]} {lines[-1]}" if lines[0].startswith("Caught ") and len(lines) > 1 else lines[0]
+    text = f"{exception['type']}: {message}" if message else str(exception["type"])
+    return _plain(text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "...")
+
+
+def place_line(at: Mapping[str, Any] | None) -> list[str]:
+    return (
+        [
+            _plain(
+                f"at {at['file']}:{at['line']} in {at['function']}"
+                + (f": {at['code']}" if at["code"] else "")
+            )
+        ]
+        if at
+        else []
+    )
+
+
+def grouped(pictures: Sequence[Picture]) -> list[dict[str, Any]]:
+    """Ranks with the same stack and state, the smallest group first."""
+    groups: dict[str, dict[str, Any]] = {}
+    for picture in sorted(pictures, key=lambda picture: picture["rank"]):
+        shared = {key: picture[key] for key in ("state", "at", "frames", "pending", "issued", "handling")}
+        key = str((picture["state"], picture["frames"], picture["pending"] and describe(picture["pending"])))
+        group = groups.setdefault(key, {"ranks": [], "hosts": [], **shared})
+        group["ranks"].append(picture["rank"])
+        group["hosts"] += [picture["host"]] * (picture["host"] not in group["hosts"])
+    return sorted(groups.values(), key=lambda group: len(group["ranks"]))
+
+
+def stack_lines(group: Mapping[str, Any]) -> list[str]:
+    """A summary, then the frames, the innermost last."""
+    state = _STATES.get(group["state"]) or (group["pending"] and f"in {describe(group['pending'])}")
+    at = group["at"] and "at {file}:{line} in {function}".format(**group["at"])
+    summary = ", ".join(filter(None, (state, at))) or "no Python stack"
+    frames = [f"{file}:{line} in {function}" for file, line, function in group["frames"]]
+    return list(map(_plain, [f"{named(group['ranks']).capitalize()}: {summary}", *frames]))
+
+
+def _plain(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

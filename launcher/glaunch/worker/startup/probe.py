@@ -1,0 +1,186 @@
+"""A worker's line to glaunch: how it ends, that it makes progress, and where it stands.
+
+It replaces no hook or handler of the script's, and nothing that goes wrong here may reach it.
+"""
+
+import atexit
+import faulthandler
+import os
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType, ModuleType, TracebackType
+    from typing import Any
+
+_HERE = os.path.dirname(__file__)
+_HIGH_DESCRIPTOR = 200
+_DEEPEST_STACK = 60
+_LONGEST_MESSAGE = 2000
+
+
+def load(name: str) -> "Any":
+    """A module of this folder, which stays out of `sys.modules`."""
+    module = type(sys)(f"_glaunch_{os.path.basename(name)}")
+    module.__file__ = os.path.normpath(os.path.join(_HERE, f"{name}.py"))
+    sys.modules["_frozen_importlib_external"].SourceFileLoader(module.__name__, module.__file__).exec_module(
+        module
+    )
+    return module
+
+
+class Line:
+    """Messages are lines that start with byte 1. Other lines are faulthandler's, which writes here on a signal."""
+
+    def __init__(self, name: str, rank: str, interval: float, dump_signal: int) -> None:
+        sockets = __import__("_socket")
+        import fcntl
+
+        first = sockets.socket(sockets.AF_UNIX)
+        try:
+            first.connect("\0" + name)
+            # Out of the way of the numbers that the script's own files get.
+            self.socket = sockets.socket(fileno=fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR))
+        finally:
+            first.close()
+        self.interval = interval
+        """How often to tell of progress; 0 if no one is asking."""
+        self.is_open = True
+        self._dump_signal, self._no_signal = dump_signal, sockets.MSG_NOSIGNAL
+        self._beaten = 0.0
+        self._lock = __import__("_thread").RLock()
+        self.send("hello", rank)
+        faulthandler.register(dump_signal, self.socket.fileno())
+        atexit.register(self._say_goodbye)
+        os.register_at_fork(after_in_child=self._close)
+
+    def send(self, kind: str, content: str = "") -> None:
+        if self.is_open:
+            with self._lock:
+                try:
+                    self.socket.sendall(f"\n\x01{kind} {content}\n".encode(), self._no_signal)
+                except OSError:
+                    self.is_open = False
+
+    def beat(self) -> None:
+        if self.interval and (now := time.monotonic()) - self._beaten > self.interval / 2:
+            self._beaten = now
+            self.send("progress")
+
+    def _say_goodbye(self) -> None:
+        # Python keeps an uncaught exception here, whichever hook has shown it.
+        if (error := getattr(sys, "last_value", None)) is None:
+            self.send("leaving")
+        else:
+            self.send("leaving", as_json(exception_chain(error)))
+        # The descriptor stays open until the process is gone, and Python does not warn of it.
+        self.is_open = False
+        self.socket.detach()
+
+    def _close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            faulthandler.unregister(self._dump_signal)
+            self.socket.close()
+
+
+def as_json(content: object) -> str:
+    try:
+        from json import dumps
+
+        return dumps(content)
+    except Exception:  # The project may have a json.py of its own.
+        return ""
+
+
+def stack_of(frame: "FrameType | None") -> "list[list[object]]":
+    """The outermost frame first."""
+    frames: list[list[object]] = []
+    while frame is not None and len(frames) < _DEEPEST_STACK:
+        frames.append([frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name])
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def exception_chain(error: "BaseException | None") -> "list[dict[str, object]]":
+    """`error`, then those during which it was raised."""
+    chain: list[dict[str, object]] = []
+    while error is not None and len(chain) < 5:
+        frames: list[list[object]] = []
+        entry: TracebackType | None = error.__traceback__
+        while entry is not None:
+            frames.append([entry.tb_frame.f_code.co_filename, entry.tb_lineno, entry.tb_frame.f_code.co_name])
+            entry = entry.tb_next
+        if isinstance(error, SyntaxError) and error.filename:
+            frames.append([error.filename, error.lineno or 0, "<module>"])
+        try:
+            message = str(error)[:_LONGEST_MESSAGE]
+        except Exception:
+            message = ""
+        chain.append({"type": type(error).__name__, "message": message, "frames": frames[-_DEEPEST_STACK:]})
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+class AfterImport:
+    """Calls `action` with a top-level module once the script has imported it."""
+
+    def __init__(self, name: str, action: "Callable[[ModuleType], None]") -> None:
+        self._name, self._action = name, action
+        self._is_looking = False
+        if name in sys.modules:
+            action(sys.modules[name])
+        else:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
+        if name != self._name or self._is_looking:
+            return None
+        from importlib import util
+
+        self._is_looking = True
+        try:
+            spec = util.find_spec(name)
+        finally:
+            self._is_looking = False
+        loader: Any = spec and spec.loader
+        if loader is not None:
+            execute = loader.exec_module
+
+            def execute_then_act(module: "ModuleType") -> None:
+                del loader.exec_module
+                execute(module)
+                if self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    self._action(module)
+
+            loader.exec_module = execute_then_act
+        return spec
+
+
+line: "Line | None" = None
+
+
+def start() -> None:
+    global line
+    order, profile = os.environ.pop("_GLAUNCH_PROBE", None), os.environ.pop("_GLAUNCH_PROFILE", None)
+    if order:
+        name, rank, interval, dump_signal = order.split()
+        try:
+            if not faulthandler.is_enabled():
+                faulthandler.enable(2)
+            line = Line(name, rank, float(interval), int(dump_signal))
+        except (OSError, ImportError):
+            pass  # A container may have put the worker out of glaunch's reach.
+
+    def watch(torch: "ModuleType") -> None:
+        if line and line.is_open:
+            load("watcher").watch(torch, line, sys.modules[__name__])
+        if profile:
+            first, last, folder = profile.split(":", 2)
+            load("profiling").Window(torch, int(first), int(last), folder).watch()
+
+    if line or profile:
+        AfterImport("torch", watch)

@@ -1,0 +1,233 @@
+"""The rank and the line behind a failure. Most workers here only raise what torch would, which spares importing it."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from glaunch.diagnosis import signs
+from support.hosts import lacking
+from support.project import GLAUNCH, PRELUDE, ROOT, find_python, free_port, wait_for
+
+TWO = ("--nproc-per-node", 2)
+FIRST_LINE = PRELUDE.count("\n") + 1
+LOST = 'raise RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:1")'
+
+
+def test_the_crash_example(project):
+    result = project.run("--nproc-per-node", 3, "--preload", "torch", ROOT / "examples/crash.py")
+    closing = "\n".join(result.err.splitlines()[-25:])
+    for part in (
+        "error: rank 2 (pid",
+        os.uname().nodename,
+        "ZeroDivisionError",
+        "crash.py:11 in mean_length",
+        "--rank 2",
+    ):
+        assert part in closing, result
+    cause = project.show()["cause"]
+    assert (result.code, cause["ranks"], cause["kind"], cause["line"]) == (1, [2], "exception", 11)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_the_real_failure_is_found_though_its_consequence_ends_first(project, nodes):
+    script = project.script(f"""\
+        if RANK == 0: mark("lost"); {LOST}
+        await_mark("lost"); time.sleep(0.3)
+        raise KeyError("the real one")
+    """)
+    where = ("--nnodes", nodes, "--master-addr", "127.0.0.1", "--master-port", free_port())
+    started = [
+        project.start(*where, "--node-rank", n, "--nproc-per-node", 2 // nodes, script) for n in range(nodes)
+    ]
+    for result in map(project.finish, started):
+        assert "error: rank 1 (pid" in result.err, result
+        assert "Rank 0 then failed on losing touch with it." in result.err
+    shown = project.show()
+    assert (shown["cause"]["ranks"], shown["cause"]["consequent_ranks"], shown["failure"]["rank"]) == (
+        [1],
+        [0],
+        1,
+    )
+    assert (shown["cause"]["file"], shown["cause"]["line"]) == ("train.py", FIRST_LINE + 2)
+
+
+def test_a_rank_that_leaves_quietly_is_named(project):
+    script = project.script(f"if RANK == 0: await_mark('gone'); time.sleep(0.3); {LOST}\nmark('gone')")
+    assert "exited with code 0 while others still needed it" in project.run(*TWO, script).err
+    assert project.show()["cause"]["ranks"] == [1]
+
+
+def test_a_rank_that_outsleeps_a_collectives_timeout_is_named(project):
+    script = project.script("""\
+        if RANK == 1: ready(); linger()
+        await_mark("ready1"); raise RuntimeError("Timed out waiting 1800000ms for recv operation to complete")
+    """)
+    project.run(*TWO, script)
+    cause = project.show()["cause"]
+    assert (cause["kind"], cause["ranks"], cause["function"]) == ("hang", [1], "linger")
+
+
+CASES = {
+    "its own hook": ([], "sys.excepthook = lambda *_: print('hook', file=sys.stderr); [][0]", "hook\n"),
+    "caught and printed": (
+        [],
+        "import traceback\ntry: [][0]\nexcept Exception: traceback.print_exc(); sys.exit(3)",
+        "Trace",
+    ),
+    "buried by its clean-up": ([], f"try: [][0]\nfinally: {LOST}", "Trace"),
+    "no probe": (["--no-probe"], "[][0]", "Trace"),
+    "inside a library": ([], "import random; random.choice([])", "Trace"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_exception_and_the_users_line(project, case):
+    flags, code, start = CASES[case]
+    assert project.run(*flags, project.script(code)).err.startswith(start)
+    cause = project.show()["cause"]
+    assert (cause["exception"]["type"], cause["file"]) == ("IndexError", "train.py")
+
+
+def test_under_a_wrapper_script_and_on_python_3_8(project):
+    project.script("raise OSError('deep')")
+    project.run("--no-python", "sh", "-c", f"{find_python('3.8')} train.py 2> /dev/null; exit 9")
+    cause = project.show()["cause"]
+    assert (cause["exit_code"], cause["exception"]["message"], cause["line"]) == (9, "deep", FIRST_LINE)
+
+
+def test_a_segfault_has_its_python_stack(project):
+    result = project.run(project.script("import ctypes\ndef poke(): ctypes.string_at(0)\npoke()"))
+    assert result.code == 139
+    assert f"was killed by SIGSEGV.\n  at train.py:{FIRST_LINE + 1} in poke" in result.err
+
+
+def test_a_secret_in_an_exception_is_masked(project):
+    script = project.script("raise ValueError(os.environ['HF_TOKEN'])")
+    project.run(script, env={"HF_TOKEN": "hf_0123456789abcdef"})
+    assert project.show()["cause"]["exception"]["message"] == "***"
+
+
+@pytest.fixture
+def small_cgroup():
+    """A child of this process's own, so that it only ever tightens the limits."""
+    rows = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    is_old = any(controllers == "memory" for _, controllers, _ in rows)
+    own = next(path for _, controllers, path in rows if controllers == "memory" * is_old)
+    folder = Path(f"/sys/fs/cgroup{'/memory' * is_old}{own}/glaunch-test-{os.getpid()}")
+    try:
+        try:
+            folder.mkdir()
+            (folder / ("memory.limit_in_bytes" if is_old else "memory.max")).write_text(str(200 << 20))
+        except OSError as error:
+            pytest.skip(f"cannot make a memory cgroup: {error}")
+        yield folder
+        wait_for(lambda: not (folder / "cgroup.procs").read_text())
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def test_a_kill_for_memory_gives_the_peak_and_the_limit(project, small_cgroup):
+    script = project.script("hoard = [b'x' * (1 << 20) + bytes([n % 256]) for n in range(2000)]")
+    result = project.run(
+        script, program=("sh", "-c", 'echo $$ > "$0/cgroup.procs"; exec "$@"', small_cgroup, GLAUNCH)
+    )
+    assert (result.code, project.show()["cause"]["kind"]) == (137, "memory"), result
+    assert "it peaked at 1" in result.err
+    assert "its cgroup allows 200 MB" in result.err
+
+
+def test_a_full_dev_shm_is_recognised(project):
+    if why := lacking():
+        pytest.skip(why)
+    script = project.script("""
+        from multiprocessing.shared_memory import SharedMemory
+        shared = SharedMemory(create=True, size=8 << 20)
+        shared.buf[:] = bytes(8 << 20)
+    """)
+    small = (
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"',
+        "sh",
+        GLAUNCH,
+    )
+    result = project.run(script, program=small)
+    assert "/dev/shm holds 1 MB" in result.err, result
+    assert "--shm-size" in result.err
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "device_memory"),
+        ("RuntimeError: CUDA error: invalid device ordinal", "device_ordinal"),
+        (
+            "DistNetworkError: The server socket has failed to listen. code: -98, name: EADDRINUSE",
+            "address_in_use",
+        ),
+        ("ModuleNotFoundError: No module named 'flash_attn'", "missing_module"),
+        (
+            "DistNetworkError: The client socket has timed out after 1000ms while trying to connect",
+            "unreachable_master",
+        ),
+        ("RuntimeError: Detected mismatch between collectives on ranks.", "collective_mismatch"),
+        ("ConnectionResetError: [Errno 104] Connection reset by peer", None),
+    ],
+)
+def test_common_causes(text, kind):
+    assert signs.recognise(text)[0] == kind
+    assert signs.is_consequence(text) == (kind == "unreachable_master")
+
+
+def test_ranks_that_disagree_on_a_shape_get_advice(project):
+    script = project.script("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.all_reduce(torch.ones(100 + 900 * RANK))
+    """)
+    result = project.run(*TWO, "--preload", "torch", "--hang-timeout", 20, script)
+    assert project.show()["cause"]["kind"] == "collective_mismatch", result
+
+
+def test_the_probe_changes_nothing_that_a_script_can_notice(project):
+    (project.site).mkdir()
+    (project.site / "sitecustomize.py").write_text("NAME = 'own'")
+    script = project.script("""
+        import sitecustomize, threading
+        names = ("ERROR_FILE", "RUN_ID", "MASTER_PORT")
+        print(sitecustomize.NAME, sys.path, sys.excepthook is sys.__excepthook__, threading.active_count())
+        print([signal.getsignal(n) for n in range(1, 32)], signal.pthread_sigmask(0, []), os.open(__file__, 0))
+        print(sorted(item for item in os.environ.items() if not item[0].endswith(names)))
+    """)
+    probed, bare = (
+        project.run(*flags, script, env={"PYTHONWARNINGS": "error"}) for flags in ([], ["--no-probe"])
+    )
+    assert (probed.code, probed.out, probed.err) == (0, bare.out, "")
+
+
+def test_only_its_owner_gets_an_answer_on_the_socket(project):
+    if why := lacking():
+        pytest.skip(why)
+    launcher = project.start(project.script("ready(); linger()"))
+    project.await_ready(1)
+    (record,) = project.state.glob("runs/*/run.json")
+    name = wait_for(lambda: json.loads(record.read_text()).get("socket"))
+    ask = f"""
+import os, socket, sys
+os.seteuid(int(sys.argv[1]))
+with socket.socket(socket.AF_UNIX) as s:
+    s.connect("\\0{name}")
+    try: s.send(b"stacks\\n"); print(len(s.recv(9)))
+    except ConnectionError: print(0)
+"""
+    answers = [subprocess.check_output([sys.executable, "-c", ask, user]) for user in ("0", "65534")]
+    assert answers == [b"9\n", b"0\n"]
+    launcher.terminate()

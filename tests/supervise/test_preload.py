@@ -1,0 +1,163 @@
+"""A forked worker beside a started one."""
+
+import json
+import signal
+
+import psutil
+import pytest
+
+from support.project import ROOT, find_python, wait_for
+
+TWO = ("--nproc-per-node", 2)
+VIEW = """
+import atexit, __main__, heavy
+hidden = ("ERROR_FILE", "RUN_ID", "MASTER_PORT")
+view = {
+    "argv": [sys.argv, sys.path, open("/proc/self/cmdline").read().rstrip(chr(0))],
+    "env": sorted(item for item in os.environ.items() if not item[0].endswith(hidden)),
+    "main": [__name__, __file__, __package__, __doc__, __spec__ and __spec__.name, sorted(vars(__main__))],
+    "signals": [[str(signal.getsignal(n)) for n in range(1, 32)], list(signal.pthread_sigmask(0, []))],
+    "process": [os.getsid(0) == os.getpid(), sorted(os.sched_getaffinity(0))],
+    "parent": open(f"/proc/{os.getppid()}/comm").read(),
+    "streams": [sys.stdin.read(), sys.stdout.write_through, sys.stdout.isatty()],
+    "memory": open("/proc/self/numa_maps").readline().split()[1],
+}
+print(json.dumps([RANK, heavy.PID != os.getpid(), view]))
+atexit.register(print, "exit handler", file=sys.stderr)
+unclosed = open(f"unclosed{RANK}", "w"); unclosed.write("kept")
+"""
+
+
+@pytest.fixture
+def heavy(project):
+    project.write("heavy.py", "import os\nPID = os.getpid()\nos.environ['SET_BY_IMPORT'] = '1'")
+    return ("--preload", "heavy")
+
+
+@pytest.mark.parametrize("how", ["train.py", "-m train", "--run-path train.py", "3.8"])
+def test_a_forked_worker_looks_like_a_started_one(project, heavy, how):
+    (project.site).mkdir()
+    (project.site / "heavy.py").write_text((project.path / "heavy.py").read_text())
+    project.script(VIEW)
+    words = ["--python", find_python("3.8"), "train.py"] if how == "3.8" else how.split()
+    views = {}
+    for flags in ((), heavy):
+        result = project.run(*TWO, *flags, *words, "a b", "${local_rank}", input=b"typed")
+        assert (result.code, result.err) == (0, "exit handler\n" * 2), result
+        seen = sorted(map(json.loads, result.lines), key=lambda entry: entry[0])
+        assert [is_forked for _, is_forked, _ in seen] == [bool(flags)] * 2
+        views[flags] = [view for _, _, view in seen]
+    assert views[heavy] == views[()]
+
+
+def test_a_failure_looks_the_same_too_and_restarts_fork_again(project, heavy):
+    script = project.script("""
+        import atexit, heavy
+        print(heavy.PID != os.getpid())
+        atexit.register(print, "exit handler", file=sys.stderr)
+        unclosed = open("unclosed", "w"); unclosed.write("kept")
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        raise ValueError("broken")
+    """)
+    started, forked = (project.run("--max-restarts", 1, *flags, script) for flags in ((), heavy))
+    assert (forked.code, forked.out, (project.path / "unclosed").read_text()) == (1, "True\nTrue\n", "kept")
+    assert forked.err.partition("glaunch:")[0] == started.err.partition("glaunch:")[0]
+
+
+@pytest.mark.parametrize(
+    ("code", "why"),
+    [
+        (
+            "import threading, time; threading.Thread(target=time.sleep, args=(60,), daemon=True).start()",
+            "started 1 thread",
+        ),
+        ("import os; os.environ.get('LOCAL_RANK')", "heavy reads LOCAL_RANK as it is imported"),
+        ("import absent", "importing heavy failed with ModuleNotFoundError"),
+        ("import os; os._exit(1)", "the fork server has died"),
+        (
+            "import sys; sys.modules['torch'] = cuda = sys.modules[__name__]; is_initialized = lambda: True",
+            "initialised cuda",
+        ),
+    ],
+)
+def test_where_a_fork_is_unsafe_workers_start_plainly_and_the_user_is_told(project, code, why):
+    project.write("heavy.py", code)
+    result = project.run(*TWO, "--preload", "heavy", project.script("print('heavy' in sys.modules)"))
+    assert (result.code, result.lines, result.err.count("\n")) == (0, ["False"] * 2, 1), result
+    assert why in result.err
+
+
+def test_a_job_outlives_its_server_and_a_server_never_its_job(project, heavy):
+    script = project.script(
+        "import heavy; print(heavy.PID != os.getpid()); mark(f'up{ATTEMPT}'); await_mark('go'); sys.exit(1 - ATTEMPT)"
+    )
+
+    def servers():
+        return [process for process in project.processes() if "glaunch-fork-server" in process.cmdline()]
+
+    launcher = project.start(*heavy, "--max-restarts", 1, script)
+    project.await_marks("up0")
+    (server,) = servers()
+    server.kill()
+    psutil.wait_procs([server])
+    project.write("go")
+    result = project.finish(launcher)
+    assert (result.code, result.out, "server has died" in result.err) == (0, "True\nFalse\n", True), result
+    launcher = project.start(*heavy, project.script("ready(); linger()"))
+    project.await_ready(1)
+    launcher.send_signal(signal.SIGKILL)
+    wait_for(lambda: not project.processes())
+
+
+def test_with_torch_seeds_are_fresh_threads_are_right_and_loaders_work(project):
+    script = project.script("""
+        import random, numpy, torch
+        if __name__ == "__main__":
+            drawn = [torch.rand(1).item(), numpy.random.rand(), random.random()]
+            loader = lambda method: torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context=method)
+            methods = ["fork", "spawn"] if RANK else ["forkserver"]
+            print(json.dumps([drawn, torch.get_num_threads(), {int(sum(loader(method))) for method in methods}.pop()]))
+    """)
+    project.write(
+        "threads.py",
+        """
+        import glaunch
+
+        class Threads(glaunch.Affinity):
+            name = "threads"
+            def bind(self, node): return [glaunch.Binding(threads=1), glaunch.Binding(threads=2)]
+
+        def glaunch_affinity(): return Threads()
+    """,
+    )
+    result = project.run(
+        *TWO, "-p", "threads.py", "--affinity", "threads", "--preload", "torch,numpy.random", script
+    )
+    first, second = sorted(map(json.loads, result.lines), key=lambda entry: entry[1])
+    assert "--preload is off" not in result.err
+    assert (first[1:], second[1:]) == ([1, 6], [2, 6])
+    assert all(a != b for a, b in zip(first[0], second[0], strict=True))
+
+
+def test_the_survivor_example_ends_with_an_undisturbed_runs_weights(project):
+    words = (*TWO, "--max-restarts", 3, "--preload", "torch,torch._dynamo", ROOT / "examples/survivor.py")
+    calm, killed = map(project.finish, [project.start(*words), project.start(*words, "--kills", 3)])
+    assert (killed.code, killed.err.count("was killed by SIGKILL")) == (0, 3), killed
+    assert killed.out == calm.out != ""
+
+
+def test_what_torch_imports_late_is_there_for_a_restart(project):
+    project.site.mkdir()
+    (project.site / "torch").mkdir()
+    (project.site / "torch/__init__.py").write_text("import random as default_generator")
+    (project.site / "torch/_dynamo.py").write_text(
+        "import os; open(f'imported-by-{os.getpid()}', 'w').close()"
+    )
+    script = project.script("""
+        import glob
+        print("torch._dynamo" in sys.modules)
+        import torch._dynamo
+        while len(glob.glob("imported-by-*")) < 2: time.sleep(0.01)
+        sys.exit(1 - ATTEMPT)
+    """)
+    assert project.run("--max-restarts", 1, "--preload", "torch", script).out == "False\nTrue\n"
