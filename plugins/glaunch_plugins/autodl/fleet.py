@@ -1,0 +1,167 @@
+"""Bringing one instance into a wanted state. Each step follows from the status that the service reports."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import glaunch
+from glaunch_plugins.autodl.cloud import BROKEN, GONE, OFF, RUNNING, STOPPING, Cloud, Login
+from glaunch_plugins.autodl.console_api import ConsoleApi
+from glaunch_plugins.autodl.errors import AutoDLError, OutOfStockError, may_pass
+from glaunch_plugins.autodl.ledger import IDLE, KEPT, LEAVING, Claim, Ledger, Record
+from glaunch_plugins.autodl.pro_api import ProApi
+from glaunch_plugins.autodl.settings import Settings
+from glaunch_plugins.autodl.shell import Shell
+from glaunch_plugins.autodl.transport import Transport
+from glaunch_plugins.autodl.waiting import Clock, Deadline, backoff
+
+APIS: dict[str, type[Cloud]] = {"pro": ProApi, "console": ConsoleApi}
+DOUBT_SECONDS = 600
+"""How long after its order an instance may still turn up."""
+_LEAST_CLEAN_UP_SECONDS = 120
+_STOCK = "a free GPU to power the instance on"
+
+
+class LostError(AutoDLError):
+    """The instance will not come up."""
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The account, the records and the way into instances."""
+
+    settings: Settings
+    cloud: Cloud
+    ledger: Ledger
+    shell: Shell
+    clock: Clock
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Fleet":
+        clock = Clock()
+        ledger = Ledger(Path(glaunch.state_folder(), "autodl"), settings.service)
+        return cls(
+            settings, APIS[settings.api](settings, Transport(settings, clock)), ledger, Shell(ledger), clock
+        )
+
+    @property
+    def idle_timer(self) -> float:
+        return max(self.settings.timer, self.settings.idle_window)
+
+    def find(self, instance: str) -> Record:
+        """By id, name or run."""
+        for record in self.ledger.read().values():
+            if instance and instance in (record.id, record.name, record.run):
+                return record
+        raise glaunch.UsageError(
+            f"the pool has no instance {instance!r}. List its instances with: glaunch autodl pool status"
+        )
+
+    def deadline(self) -> Deadline:
+        return Deadline(self.clock, self.settings.timeout)
+
+    def clean_up_deadline(self) -> Deadline:
+        """However short the timeout, it must not leave an instance billing."""
+        return Deadline(self.clock, max(self.settings.timeout, _LEAST_CLEAN_UP_SECONDS))
+
+    def move(self, claim: Claim, state: str, **changes: Any) -> None:
+        claim.update(state=state, since=self.clock.now(), **changes)
+
+    def status(self, record: Record) -> str:
+        """`GONE` only if it really is."""
+        status = self.cloud.status(record.id or "")
+        if status == GONE and not record.seen and self.clock.age(record.since) < DOUBT_SECONDS:
+            return "unlisted"
+        return status
+
+    def observe(self, claim: Claim) -> str:
+        if (status := self.status(claim.record)) not in (GONE, "unlisted"):
+            claim.update(seen=True)
+        return status
+
+    def bring_up(self, claim: Claim, deadline: Deadline, *, wake: bool = False) -> Login:
+        """Wait until it runs, answers over SSH and has its timer set. With `wake`, power it on if it is off."""
+        instance = claim.record.id or ""
+        refusals, pauses = 0, backoff()
+        while True:
+            what = "the instance to start"
+            problem: object = None
+            try:
+                status = self.observe(claim)
+                if status in (GONE, *BROKEN) or (status in (STOPPING, OFF) and not wake):
+                    raise LostError(f"the instance {instance} is not running: AutoDL reports it as {status}.")
+                if status == RUNNING:
+                    what = "SSH"
+                    return self._enter(claim)
+                if status == OFF:
+                    self.cloud.power_on(instance)
+                    self.cloud.guard_boot(instance, self.settings.timer)
+            except OutOfStockError as error:
+                if (refusals := refusals + 1) >= self.settings.attempts:
+                    raise OutOfStockError(f"cannot power {instance} on: {error} Its disk is kept.") from None
+                what, problem = _STOCK, error
+            except AutoDLError as error:
+                if isinstance(error, LostError) or not may_pass(error):
+                    raise
+                problem = error
+            deadline.pause(next(pauses) * (8 if what == _STOCK else 1), what, problem)
+
+    def _enter(self, claim: Claim) -> Login:
+        instance = claim.record.id or ""
+        login = self.cloud.login(instance)
+        # An instance that is woken without GPUs has another price, which says nothing of the job's cost.
+        claim.update(price=claim.record.price or login.price, service=login.service)
+        self.shell.renew(claim.record, login, self.settings.timer)
+        self.cloud.guard_boot(instance, None)
+        return login
+
+    def rest(self, claim: Claim, login: Login) -> None:
+        """Put it in the pool, ready for the next job."""
+        self.shell.renew(claim.record, login, self.idle_timer)
+        self.move(claim, IDLE, pooled=True)
+
+    def keep(self, claim: Claim, deadline: Deadline) -> bool:
+        """Power it off, and leave its disk. False if it is gone."""
+        if claim.record.state != KEPT:
+            self.move(claim, KEPT)
+        if is_gone := self._drive(claim, deadline, OFF) == GONE:
+            claim.forget()
+        return not is_gone
+
+    def release(self, claim: Claim, deadline: Deadline) -> None:
+        """The record goes only once the instance has been seen gone."""
+        claim.update(state=LEAVING)
+        self._drive(claim, deadline, GONE)
+        claim.forget()
+
+    def vacate(self, claim: Claim, deadline: Deadline) -> None:
+        """Release it, and keep its place in the pool for another order."""
+        self._drive(claim, deadline, GONE)
+        self.ledger.known_hosts(claim.record.name).unlink(missing_ok=True)
+        claim.update(id=None, seen=False, gpu=None, price=None, service=None)
+
+    def _drive(self, claim: Claim, deadline: Deadline, goal: str) -> str:
+        instance = claim.record.id or ""
+        pauses, turns = backoff(), itertools.cycle((False, True))
+        while True:
+            problem: object = None
+            try:
+                problem = status = self.observe(claim)
+                if status in (GONE, goal):
+                    return status
+                # Which of the two a broken instance takes is not known, so they take turns.
+                if status == OFF or (status in BROKEN and goal == GONE and next(turns)):
+                    self.cloud.release(instance)
+                    if self.observe(claim) == GONE:
+                        return GONE
+                elif status not in (STOPPING, "releasing"):
+                    # It may have no effect on an instance that is starting, hence the loop.
+                    self.cloud.power_off(instance)
+            except AutoDLError as error:
+                # How the service refuses a call that comes at the wrong moment is not known.
+                if problem is None and not may_pass(error):
+                    raise
+                problem = error
+            detail = f"{instance} is {problem}." if isinstance(problem, str) else f"{instance}: {problem}"
+            deadline.pause(next(pauses), "the power-off" if goal == OFF else "the release", detail)

@@ -1,0 +1,106 @@
+"""Having an instance to oneself for a while."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+import glaunch
+from glaunch_plugins.autodl.cloud import Login
+from glaunch_plugins.autodl.errors import AutoDLError
+from glaunch_plugins.autodl.fleet import Fleet
+from glaunch_plugins.autodl.instance import Instance, describe
+from glaunch_plugins.autodl.ledger import IDLE, KEPT, LEASED, WORKING, Claim, Record
+from glaunch_plugins.autodl.reconcile import advice_on_kept
+
+
+class Tenancy:
+    """A claim on a running instance, and what is to become of the instance afterwards."""
+
+    def __init__(self, fleet: Fleet, claim: Claim, login: Login, since: float) -> None:
+        self.fleet = fleet
+        self.claim = claim
+        self.login = login
+        self.since = since
+        """From when its time counts as this tenant's."""
+        self.stays_on = False
+        """Whether a job that goes on without glaunch has it now."""
+
+    def protect(self, run: str) -> None:
+        self.fleet.move(self.claim, WORKING, run=run)
+
+    def unprotect(self) -> None:
+        self.fleet.move(self.claim, LEASED, run=None)
+        try:
+            self.fleet.shell.mark(self.claim.record, self.login, None)
+        except AutoDLError:
+            self.claim.update(pooled=False)
+
+    @contextmanager
+    def held(self) -> Iterator["Tenancy"]:
+        with closing(self.claim):
+            try:
+                with heartbeat(self.fleet, self.claim.record, self.login):
+                    yield self
+            finally:
+                # In a thread, where Ctrl-C does not cut it short.
+                for failure in self.fleet.clock.side_by_side([self], Tenancy._hand_back):
+                    raise AutoDLError(
+                        f"the instance {self.claim.record.id} may be billing until its timer powers it off: "
+                        f"{failure} Try again with: glaunch autodl pool reap"
+                    ) from failure
+
+    def _hand_back(self) -> None:
+        fleet, claim = self.fleet, self.claim
+        if self.stays_on:
+            return
+        if claim.record.state in (WORKING, KEPT):
+            if fleet.keep(claim, fleet.clean_up_deadline()):
+                glaunch.note(advice_on_kept(claim.record))
+            return
+        if claim.record.pooled:
+            with suppress(AutoDLError):
+                fleet.rest(claim, self.login)
+        if claim.record.state != IDLE:
+            fleet.release(claim, fleet.clean_up_deadline())
+
+
+class Lease:
+    """The use of one instance. The pool hands these out."""
+
+    def __init__(self, tenancy: Tenancy) -> None:
+        self._tenancy = tenancy
+
+    @property
+    def instance(self) -> Instance:
+        return describe(self._tenancy.claim.record, self._tenancy.fleet.clock)
+
+    def protect(self) -> None:
+        """Say that its disk holds results. It is then powered off and kept, even if this process is killed."""
+        tenancy = self._tenancy
+        tenancy.protect("")
+        tenancy.fleet.shell.mark(tenancy.claim.record, tenancy.login, "")
+
+    def unprotect(self) -> None:
+        """Say that the results are safe elsewhere."""
+        self._tenancy.unprotect()
+
+
+@contextmanager
+def heartbeat(fleet: Fleet, record: Record, login: Login) -> Iterator[None]:
+    """Keep the instance's timer from running out."""
+    seconds = fleet.settings.timer
+    ended = threading.Event()
+
+    def beat() -> None:
+        while not ended.wait(seconds / 4):
+            # Whoever uses the instance hears of a lost link anyway, and the next beat may get through.
+            with suppress(AutoDLError):
+                fleet.shell.renew(record, login, seconds)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join(timeout=5)

@@ -1,0 +1,34 @@
+"""How the commands show their results."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+import glaunch
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def print_json(document: Mapping[str, Any], indent: int | None = 2) -> None:
+    print(json.dumps({"format": 1, **document}, indent=indent), flush=True)
+
+
+def print_rows(
+    what: str, rows: Sequence[Mapping[str, Any]], as_json: bool, columns: Sequence[str] | None = None
+) -> None:
+    if as_json:
+        print_json({what: rows})
+    elif not rows:
+        glaunch.note(f"there are no {what}")
+    else:
+        columns = columns or list(rows[0])
+        header = [column.upper().replace("_", " ") for column in columns]
+        glaunch.print_table(header, ([_cell(row[column]) for column in columns] for row in rows))
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    return ", ".join(value) if isinstance(value, list) else value

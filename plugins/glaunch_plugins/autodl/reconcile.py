@@ -1,0 +1,138 @@
+"""Making the records and the account agree, and finishing what a dead process left half done."""
+
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import glaunch
+from glaunch_plugins.autodl.cloud import BROKEN, GONE, OFF, RUNNING, STOPPING, Listed
+from glaunch_plugins.autodl.errors import AutoDLError, ShellError
+from glaunch_plugins.autodl.fleet import DOUBT_SECONDS, Fleet
+from glaunch_plugins.autodl.ledger import FOUND, IDLE, KEPT, ORDERING, WORKING, Claim, Record, Records
+from glaunch_plugins.autodl.waiting import Deadline
+
+_PATIENCE_WITH_FOUND = 120
+
+
+def reconcile(fleet: Fleet) -> tuple[list[Listed], list[Exception]]:
+    """The account's instances as they were beforehand, and what could not be put right."""
+    listed = fleet.cloud.instances()
+    owned = [row for row in listed if fleet.ledger.owns(row.name)]
+    statuses = {row.id: row.status for row in listed}
+    with fleet.ledger.edit() as records:
+        _match(fleet, records, owned)
+        claims = [
+            claim
+            for record in records.values()
+            if not _is_at_rest(record, statuses.get(record.id or ""))
+            and (claim := fleet.ledger.claim(record))
+        ]
+    deadline = fleet.clean_up_deadline()
+
+    def settle(claim: Claim) -> None:
+        with closing(claim):
+            _settle(fleet, claim, deadline)
+
+    return listed, fleet.clock.side_by_side(claims, settle)
+
+
+def reconcile_and_warn(fleet: Fleet) -> list[Listed]:
+    """For an operation that can go on in spite of an instance that cannot be put right."""
+    listed, failures = reconcile(fleet)
+    for failure in failures:
+        glaunch.warn(str(failure))
+    return listed
+
+
+def _match(fleet: Fleet, records: Records, owned: Sequence[Listed]) -> None:
+    """Give each of this owner's instances a record."""
+    known = {record.id for record in records.values()}
+    for row in owned:
+        if row.id in known:
+            continue
+        record = records.get(row.name)
+        if record is not None and record.id is None:
+            if not fleet.ledger.is_claimed(record):
+                records[row.name] = replace(record, id=row.id, seen=True)
+            continue
+        # Should the service ever make two instances of one order, the second needs a record of its own.
+        name = row.name if record is None else row.name + "-" + re.sub(r"\W", "", row.id, flags=re.ASCII)
+        records[name] = Record(
+            name=name, state=FOUND, since=fleet.clock.now(), id=row.id, seen=True, gpu=row.gpu, gpus=row.gpus
+        )
+
+
+def _is_at_rest(record: Record, status: str | None) -> bool:
+    return (record.state, status) in ((IDLE, RUNNING), (KEPT, OFF))
+
+
+def _settle(fleet: Fleet, claim: Claim, deadline: Deadline) -> None:
+    record = claim.record
+    if record.id is None:
+        if record.gpu is None or fleet.clock.age(record.since) >= DOUBT_SECONDS:
+            claim.forget()
+        return
+    # The list may be older than what another process has done since.
+    status = fleet.observe(claim)
+    if status == GONE:
+        claim.forget()
+        if record.run:
+            glaunch.warn(f"the instance {record.id}, which held the results of run {record.run}, is gone.")
+    elif record.state in (WORKING, FOUND):
+        _look_inside(fleet, claim, status, deadline)
+    elif _is_at_rest(record, status):
+        pass
+    elif record.state == KEPT:
+        fleet.keep(claim, deadline)
+        glaunch.note(f"powered {record.id} off, which had been left on")
+    else:
+        fleet.release(claim, deadline)
+        why = {ORDERING: "whose order was cut short", IDLE: "which had powered itself off"}
+        glaunch.note(f"released {record.id}, {why.get(record.state, 'which nothing was using any more')}")
+
+
+def _look_inside(fleet: Fleet, claim: Claim, status: str, deadline: Deadline) -> None:
+    """Leave it on only for a running job, and release it only if it is known to hold nothing."""
+    record = claim.record
+    if status not in (OFF, STOPPING, *BROKEN):
+        try:
+            if record.state == FOUND:
+                login = fleet.bring_up(claim, Deadline(fleet.clock, _PATIENCE_WITH_FOUND))
+            else:
+                login = fleet.cloud.login(record.id or "")
+            run, is_running = fleet.shell.inspect(claim.record, login)
+        except AutoDLError as error:
+            if fleet.observe(claim) not in (OFF, STOPPING, *BROKEN):
+                raise ShellError(
+                    f"cannot tell whether a job runs on {record.id}, so it is left to its timer: {error}"
+                ) from error
+        else:
+            if is_running:
+                claim.update(state=WORKING, run=run or record.run)
+                return
+            if run is None:
+                _take_back(fleet, claim, deadline)
+                return
+            claim.update(run=run or record.run)
+    if fleet.keep(claim, deadline):
+        glaunch.note(advice_on_kept(claim.record))
+
+
+def _take_back(fleet: Fleet, claim: Claim, deadline: Deadline) -> None:
+    if claim.record.state == FOUND and fleet.settings.has_pool:
+        fleet.move(claim, IDLE, pooled=True)
+    else:
+        fleet.release(claim, deadline)
+        glaunch.note(f"released {claim.record.id}, which held no job and no results")
+
+
+def advice_on_kept(record: Record) -> str:
+    release = f"glaunch autodl pool remove {record.id}"
+    if not record.run:
+        look = f"glaunch autodl ssh {record.id}"
+        return f"{record.id} is powered off and may hold results. Look: {look}. Discard them: {release}"
+    return (
+        f"{record.id} is powered off and keeps the results of run {record.run}. "
+        f"Fetch them: glaunch fetch {record.run}. Discard them: {release}"
+    )

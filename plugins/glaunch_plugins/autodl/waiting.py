@@ -1,0 +1,108 @@
+"""Clocks, deadlines, and work done side by side."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import glaunch
+from glaunch_plugins.autodl.errors import TimedOutError
+
+T = TypeVar("T")
+
+# It never jumps, all processes share it, and on Linux it goes on while a laptop sleeps.
+_STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+_REMIND_EVERY = 30
+
+
+class Clock:
+    def now(self) -> float:
+        return time.clock_gettime(_STEADY)
+
+    def sleep(self, seconds: float, until: threading.Event | None = None) -> None:
+        (until or threading.Event()).wait(seconds)
+
+    def age(self, moment: float) -> float:
+        """A moment in the future was stored before this machine last started."""
+        now = self.now()
+        return now - moment if moment <= now else now
+
+    def side_by_side(
+        self, items: Sequence[T], work: Callable[[T], None], cancel: Callable[[], None] = lambda: None
+    ) -> list[Exception]:
+        """Do `work` on every item at once and give the failures. Nothing is still at work afterwards.
+
+        Ctrl-C calls `cancel` and waits too, so that it cannot cut a paid call in two. A second one does not.
+        """
+        failures: list[Exception] = []
+
+        def attempt(item: T, done: threading.Event) -> None:
+            try:
+                work(item)
+            except Exception as error:
+                failures.append(error)
+            finally:
+                done.set()
+
+        # Events, because an interrupted `Thread.join` can take a running thread for ended.
+        started: list[threading.Event] = []
+        try:
+            for item in items:
+                done = threading.Event()
+                threading.Thread(target=attempt, args=(item, done), daemon=True).start()
+                started.append(done)
+            for done in started:
+                done.wait()
+        except KeyboardInterrupt:
+            cancel()
+            glaunch.note("interrupted; making sure that nothing is left billing")
+            for done in started:
+                done.wait()
+            raise
+        return failures
+
+
+class Deadline:
+    """The time that one operation has. Its threads share it, and so tell the user of each wait only once."""
+
+    def __init__(self, clock: Clock, seconds: float) -> None:
+        self._clock = clock
+        self._seconds = seconds
+        self._started = clock.now()
+        self._cancelled = threading.Event()
+        self._told: dict[str, float] = {}
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def check(self, what: str, detail: object = None) -> None:
+        if self._cancelled.is_set():
+            raise TimedOutError(f"interrupted while waiting for {what}.")
+        if self._clock.age(self._started) >= self._seconds:
+            ending = f": {detail}" if detail else "."
+            raise TimedOutError(f"gave up after {self._seconds:g}s of waiting for {what}{ending}")
+
+    def pause(self, seconds: float, what: str, detail: object = None) -> None:
+        """Sleep before another try, or raise `TimedOutError` if there is no time for one."""
+        self.check(what, detail)
+        waited = self._clock.age(self._started)
+        if waited - self._told.get(what, -_REMIND_EVERY) >= _REMIND_EVERY:
+            again, self._told[what] = what in self._told, waited
+            glaunch.note(f"still waiting for {what} ({spell(waited)})" if again else f"waiting for {what}")
+        self._clock.sleep(min(seconds, self._seconds - waited), self._cancelled)
+        if self._cancelled.is_set():
+            self.check(what)
+
+
+def backoff(first: float = 0.25, longest: float = 4) -> Iterator[float]:
+    """Growing pauses, without end."""
+    while True:
+        yield first
+        first = min(first * 1.5, longest)
+
+
+def spell(seconds: float) -> str:
+    minutes, hours = int(seconds // 60) % 60, int(seconds // 3600)
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{int(seconds) % 60:02}s" if minutes else f"{int(seconds)}s"

@@ -1,0 +1,198 @@
+"""Lost answers, dead processes and damaged files."""
+
+import json
+from contextlib import suppress
+
+import pytest
+
+import glaunch
+from glaunch_plugins import autodl
+from glaunch_plugins.autodl.errors import NoAnswerError
+
+from .simulation import Killed, World, gateway_error_after, lost_answer, lost_request, unknown_error_after
+
+
+def test_the_intent_is_on_disk_before_the_order_goes_out(world):
+    seen = []
+    world.faults.add("create", lambda carry_out: seen.extend(world.records) or carry_out())
+    [instance] = world.pool().scale(1).rented
+    assert [(record["name"], record["id"]) for record in seen] == [
+        (world.account.instances[instance].name, None)
+    ]
+
+
+@pytest.mark.parametrize(
+    "fault", [lost_answer, gateway_error_after, unknown_error_after], ids=lambda f: f.__name__
+)
+def test_an_order_without_a_clear_answer_is_found_by_name_and_not_sent_again(world, fault):
+    world.account.unlisted_seconds = 20
+    world.faults.add("create", fault)
+    change = world.pool().scale(1)
+    assert (change.ok, change.rented, world.count("create")) == (True, tuple(world.account.instances), 1)
+
+
+@pytest.mark.parametrize("delay", [100, 5000])
+def test_an_order_that_is_carried_out_late_is_released_by_the_next_command(world, delay):
+    held_up = []
+    world.faults.add("create", held_up.append)
+    pool = world.pool()
+    [error] = pool.scale(1).errors
+    assert (type(error), world.count("create")) == (NoAnswerError, 1)
+    world.wait(delay)
+    assert len(pool.status()) == (delay == 100)
+    held_up[0]()
+    assert len(world.statuses) == 1
+    assert (pool.status(), world.statuses) == ([], [])
+
+
+def test_an_unanswered_order_holds_its_place_under_the_maximum(world):
+    world.faults.add("create", lost_request)
+    pool = world.pool(maximum=1)
+    assert not pool.scale(1).ok
+    assert (pool.scale(1).size, world.count("create")) == (0, 1)
+    assert "no answer yet" in str(pool.down().errors[0])
+    world.wait(600)
+    assert pool.scale(1).ok
+
+
+def test_a_second_instance_from_one_order_is_released(world):
+    world.faults.add("create", lambda carry_out: carry_out() and carry_out())
+    pool = world.pool()
+    rented = pool.scale(1).rented
+    assert tuple(instance.id for instance in pool.status()) == rented == tuple(world.account.instances)
+
+
+def test_a_record_outlives_a_list_that_misses_its_instance(world):
+    pool = world.pool()
+    pool.scale(1)
+    world.faults.add("list", lambda _: (200, b'{"code": "Success", "data": {"list": null, "max_page": 0}}'))
+    assert [instance.state for instance in pool.status()] == ["idle"]
+
+
+def test_after_a_kill_at_any_step_of_a_lease_the_next_command_leaves_nothing_on_and_loses_nothing(tmp_path):
+    endings = set()
+    for steps in range(200):
+        world = World(tmp_path / str(steps))
+        world.account.boot_seconds = world.account.sshd_seconds = world.account.stop_seconds = 0.2
+        process, has_results = world.process(), False
+        process.steps_left = steps
+        with suppress(Killed):
+            with process.pool.lease() as lease:
+                lease.protect()
+                has_results = True
+                process.step()
+                has_results = False
+                lease.unprotect()
+            break
+        world.pool().status()
+        assert world.statuses in ([["shutdown"]] if has_results else [[], ["shutdown"]]), steps
+        endings.add(len(world.statuses))
+    assert steps in range(30, 199)
+    assert endings == {0, 1}
+
+
+def test_a_teammates_instances_are_never_touched(world, tmp_path):
+    teammate = world.process()
+    teammate.fleet.ledger.__init__(tmp_path / "theirs", "service")
+    teammate.pool.scale(2)
+    pool = world.pool(idle_window=0)
+    pool.scale(1)
+    world.add_stranger(world.records[0]["name"] + "-copy")
+    theirs = teammate.pool.status()[0]
+    for reference in (theirs.id, theirs.name):
+        with pytest.raises(glaunch.UsageError, match="the pool has no instance"):
+            pool.remove(reference)
+    assert len(pool.down().released) == 1
+    assert world.statuses == ["running"] * 3
+
+
+def test_only_remove_and_down_release_an_instance_that_holds_results(world, capsys):
+    pool = world.pool(pool=True, idle_window=0)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError), pool.lease() as lease:
+            lease.protect() or 1 / 0
+    assert f"glaunch autodl pool remove {lease.instance.id}" in capsys.readouterr().err
+    world.wait(10**6)
+    assert (pool.scale(0).ok, pool.reap().ok, pool.tend().ok) == (True, True, True)
+    assert world.statuses == ["shutdown"] * 2
+    assert pool.remove(lease.instance.name).released == (lease.instance.id,)
+    assert (len(pool.down().released), world.statuses) == (1, [])
+
+
+def test_down_takes_an_instance_from_a_living_holder(world):
+    with world.pool(pool=True).lease():
+        assert world.pool().down().ok
+        assert world.statuses == []
+    assert world.pool().status() == []
+
+
+def test_a_dead_holders_job_is_left_running_also_while_it_cannot_be_seen(world, capsys):
+    process = world.process()
+    with suppress(Killed), process.pool.lease() as lease:
+        lease.protect()
+        machine = world.account.instances[lease.instance.id].hardware
+        machine.has_job = True
+        process.kill()
+    pool = world.pool()
+    assert [instance.state for instance in pool.status()] == ["working"]
+    machine.ready_at, machine.has_job = float("inf"), False
+    assert [instance.state for instance in pool.status()] == ["working"]
+    assert "left to its timer" in capsys.readouterr().err
+    machine.ready_at = 0
+    assert ([instance.state for instance in pool.status()], world.statuses) == (["kept"], ["shutdown"])
+
+
+DAMAGE = {
+    "empty": lambda text: "",
+    "cut": lambda text: text[: len(text) // 2],
+    "wrong shape": lambda text: "[1]",
+    "wrong type": lambda text: text.replace('"seen": true', '"seen": "yes"'),
+    "a path for a name": lambda text: text.replace('"name": "', '"name": "../'),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_state_file_is_kept_aside_and_the_pool_is_rebuilt(world, damage, capsys):
+    pool = world.pool(pool=True)
+    with pool.lease() as kept:
+        kept.protect()
+    idle, working, ended = pool.scale(3).rented
+    vars(world.account.instances[working].hardware).update(mark="run1", has_job=True)
+    world.account.instances[ended].hardware.mark = "run2"
+    world.add_stranger("notebook")
+    world.state_file.write_text(damaged := DAMAGE[damage](world.state_file.read_text()))
+    assert {instance.id: (instance.state, instance.run) for instance in pool.status()} == {
+        kept.instance.id: ("kept", None),
+        idle: ("idle", None),
+        working: ("working", "run1"),
+        ended: ("kept", "run2"),
+    }
+    [aside] = world.folder.glob("*/pool.json.damaged-*")
+    assert aside.read_text() == damaged
+    assert str(aside) in capsys.readouterr().err
+    with pool.lease() as lease:
+        assert lease.instance.id == idle
+
+
+def test_a_damaged_owner_id_is_recovered_from_the_records(world):
+    world.pool().scale(1)
+    owner = world.folder / "owner.json"
+    before = owner.read_text()
+    owner.write_text("\0\0")
+    assert world.pool().down().ok
+    assert (owner.read_text(), world.statuses) == (before, [])
+
+
+def test_records_from_a_newer_glaunch_are_left_as_they_are(world):
+    world.pool().scale(1)
+    world.state_file.write_text(newer := json.dumps({"format": 2}))
+    with pytest.raises(autodl.AutoDLError, match="newer glaunch"):
+        world.pool().down()
+    assert (world.state_file.read_text(), world.statuses) == (newer, ["running"])
+
+
+def test_nothing_is_rented_where_no_record_can_be_kept(world):
+    world.folder.write_text("a file in the way")
+    with pytest.raises(autodl.AutoDLError, match="Nothing is rented without a record"):
+        world.pool().scale(1)
+    assert world.count("create") == 0

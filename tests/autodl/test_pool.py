@@ -1,0 +1,281 @@
+"""Scaling, leasing and reaping."""
+
+import dataclasses
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+from glaunch_plugins import autodl
+from glaunch_plugins.autodl import Settings
+from glaunch_plugins.autodl.errors import TimedOutError
+from glaunch_plugins.autodl.standin.routes import market_row
+from glaunch_plugins.autodl.waiting import Clock
+
+from .simulation import busy, lost_request, pool_over, refusal
+
+
+def threaded(world, **settings):
+    """A pool with real threads and real time, over an account where nothing takes any."""
+    world.account.boot_seconds = world.account.sshd_seconds = world.account.stop_seconds = 0
+    return pool_over(dataclasses.replace(world.process(**settings).fleet, clock=Clock()))
+
+
+def test_the_defaults():
+    settings = Settings()
+    names = ("minimum", "maximum", "buffer", "idle_window", "timeout", "attempts")
+    assert [getattr(settings, name) for name in names] == [0, 100, 0, 120, 1200, 20]
+
+
+def test_an_empty_market_is_asked_a_bounded_number_of_times_with_growing_pauses(world):
+    started = world.clock.now()
+    change = world.pool(api="console").scale(1)
+    assert [type(error) for error in change.errors] == [autodl.OutOfStockError]
+    assert world.count("machine/list") == 20
+    assert 300 < world.clock.now() - started < 1200
+    assert [type(error) for error in world.pool(api="console", timeout=5).scale(1).errors] == [TimedOutError]
+    assert world.records == []
+
+
+def test_an_instance_that_boots_too_late_is_gone_before_the_failure_is_reported(world):
+    world.account.boot_seconds = 60
+    change = world.pool(timeout=10).scale(1)
+    assert (change.ok, change.size, change.rented) == (False, 0, ())
+    assert "gave up after 10s of waiting for the instance to start" in str(change.errors[0])
+    assert world.count("power_off") > 1
+    assert (world.statuses, world.records) == ([], [])
+
+
+def test_one_failure_spoils_neither_the_other_orders_nor_later_calls(world):
+    pool = world.pool()
+    world.faults.add("create", lambda _: refusal("RequestParameterIsWrong"))
+    first = pool.scale(3)
+    assert (first.ok, first.size, len(first.rented), len(first.errors)) == (False, 2, 2, 1)
+    second = pool.scale(3)
+    assert (second.ok, second.size, len(second.rented)) == (True, 3, 1)
+
+
+def test_scaling_to_zero_frees_everything_or_says_that_it_did_not(world):
+    pool = world.pool()
+    rented = pool.scale(5).rented
+    kept = pool.scale(0, shrink=False)
+    assert (kept.ok, kept.size, kept.target) == (False, 5, 0)
+    with pool.lease():
+        partly = pool.scale(0)
+    assert (partly.ok, partly.size, len(partly.released)) == (False, 1, 4)
+    rest = pool.scale(0)
+    assert rest.ok
+    assert sorted(partly.released + rest.released) == sorted(rented)
+    assert (world.statuses, world.records) == ([], [])
+
+
+def test_the_choice_to_shrink_survives_clamping(world):
+    world.pool().scale(6)
+    pool = world.pool(minimum=2, maximum=4)
+    assert (pool.scale(99, shrink=False).size, pool.scale(99).size) == (6, 4)
+    assert (pool.scale(0, shrink=False).size, pool.scale(0).size) == (4, 2)
+    assert world.pool(buffer=2).scale(1).size == 3
+
+
+def test_reaping_needs_no_scaling_and_spares_the_young_the_minimum_and_the_buffer(world):
+    pool = world.pool()
+    pool.scale(4)
+    assert pool.reap().released == ()
+    world.wait(120)
+    assert world.pool(minimum=3).reap().size == 3
+    with pool.lease():
+        assert world.pool(buffer=1).reap().size == 2
+    assert pool.reap().size == 1
+    assert pool.status()[0].idle_seconds < 120
+
+
+def test_reaping_works_with_a_timeout_shorter_than_a_power_off(world):
+    world.pool().scale(2)
+    world.account.stop_seconds = 10
+    change = world.pool(timeout=1, idle_window=0).reap()
+    assert (change.ok, len(change.released), world.statuses) == (True, 2, [])
+
+
+def test_a_release_waits_for_the_power_off_and_outlasts_failed_calls(world):
+    pool = world.pool()
+    pool.scale(2)
+    world.account.stop_seconds = 20
+    world.account.power_off(next(iter(world.account.instances.values())))
+    world.faults.add("power_off", busy)
+    world.faults.add("release", lost_request)
+    world.faults.add("release", lambda _: refusal("Success"))
+    assert pool.scale(0).ok
+    assert (world.statuses, world.count("release"), world.count("power_off")) == ([], 4, 2)
+
+
+def test_an_instance_that_cannot_be_released_keeps_its_record_and_is_reported(world):
+    pool = world.pool()
+    [instance] = pool.scale(1).rented
+    world.faults.add("release", busy, times=1000)
+    change = pool.scale(0)
+    assert (change.ok, change.released) == (False, ())
+    assert instance in str(change.errors[0])
+    assert [record["state"] for record in world.records] == ["leaving"]
+    world.faults.waiting.clear()
+    assert (pool.status(), world.statuses) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [({"is_verified": False}, autodl.IdentityError), ({"balance": 0}, autodl.BalanceError)],
+    ids=["identity", "balance"],
+)
+def test_an_order_that_can_never_succeed_is_not_repeated(world, change, kind):
+    vars(world.account).update(change)
+    with pytest.raises(kind), world.pool().lease():
+        pass
+    assert (world.count("create"), world.records) == (int(kind is autodl.IdentityError), [])
+
+
+def test_the_cards_are_tried_in_order_and_again_until_one_is_in_stock(world):
+    world.account.stock.update({"4090D": 0, "v-48g": 0})
+    world.faults.add("create", busy, times=3)
+    world.faults.add("create", lambda carry_out: world.account.stock.update({"v-48g": 1}) or carry_out())
+    with world.pool(gpu=("4090D", "v-48g")).lease() as lease:
+        assert (lease.instance.gpu, world.count("create")) == ("v-48g", 4)
+    world.account.stock["v-48g"] = 0
+    with (
+        pytest.raises(autodl.OutOfStockError, match=r"in 3 attempts.*暂无库存"),
+        world.pool(attempts=3).lease(),
+    ):
+        pass
+
+
+def test_an_instance_above_the_price_ceiling_is_given_back_for_the_next_card(world):
+    pool = world.pool(gpu=("h800", "4090D"), max_price=2)
+    assert pool.scale(3).ok
+    assert [instance.gpu for instance in world.account.instances.values()] == ["4090D"] * 3
+    assert world.count("create") == 4
+    pool.down()
+    [error] = world.pool(gpu=("h800", "4090D"), max_price=1).scale(1).errors
+    assert "h800 costs 9.35, 4090D costs 1.97 yuan an hour, above max_price (1)" in str(error)
+    assert (world.statuses, world.records) == ([], [])
+
+
+def test_the_console_rents_the_cheapest_machine_that_is_still_free(world):
+    machines = [market_row(number, "RTX 4090", price) for number, price in enumerate((2500, 1500, 2000))]
+    world.account.market += machines
+    world.faults.add("payg", lambda carry_out: machines[1].update(gpu_idle_num=0) or carry_out())
+    with world.pool(api="console").lease() as lease:
+        assert lease.instance.price == 2
+        assert world.count("timed/shutdown") == 2
+        assert world.account.instances[lease.instance.id].shutdown_at is None
+    assert world.statuses == []
+
+
+def test_an_instance_is_ready_and_starts_to_idle_only_once_ssh_answers(world):
+    world.account.boot_seconds, world.account.sshd_seconds = 200, 100
+    pool = world.pool()
+    [instance] = pool.scale(1).rented
+    assert world.clock.now() >= world.account.instances[instance].hardware.ready_at
+    assert pool.reap().released == ()
+    [shown] = pool.status()
+    assert (shown.state, shown.idle_seconds) == ("idle", 0)
+    assert shown.service == f"https://{instance}.stand-in.invalid:8443"
+
+
+def test_orders_go_out_side_by_side_and_count_against_the_maximum_while_in_flight(world):
+    all_in_flight = threading.Barrier(5, timeout=60)
+    rival = []
+
+    def meet(carry_out):
+        if all_in_flight.wait() == 0:
+            rival.append(threaded(world, maximum=6).scale(100))
+        all_in_flight.wait()
+        return carry_out()
+
+    world.faults.add("create", meet, times=5)
+    assert len(threaded(world, maximum=6).scale(5).rented) == 5
+    assert (len(rival[0].rented), len(world.statuses)) == (1, 6)
+
+
+def test_a_leased_instance_is_never_reaped_and_serves_the_next_lease_warm(world):
+    pool = world.pool(pool=True, timer=10_000)
+    with pool.lease() as first:
+        world.wait(5000)
+        assert world.pool().reap().released == ()
+        with pool.lease() as second:
+            assert second.instance.id != first.instance.id
+    with pool.lease() as third:
+        assert third.instance.id == first.instance.id
+    assert world.count("create") == 2
+
+
+def test_without_a_pool_a_lease_releases_what_it_rented_but_hands_back_what_it_borrowed(world):
+    pool = world.pool()
+    [warm] = pool.scale(1).rented
+    with pool.lease() as borrowed, pool.lease():
+        assert borrowed.instance.id == warm
+    assert list(world.account.instances) == [warm]
+
+
+def test_a_warm_instance_of_another_kind_is_passed_over_and_makes_way_in_a_full_pool(world):
+    [other] = world.pool(image="image-other").scale(1).rented
+    with world.pool().lease() as lease:
+        assert lease.instance.id != other
+    assert list(world.account.instances) == [other]
+    with world.pool(maximum=1).lease() as lease:
+        assert list(world.account.instances) == [lease.instance.id] != [other]
+
+
+def test_a_warm_instance_that_does_not_answer_is_replaced(world):
+    [deaf] = world.pool().scale(1).rented
+    world.account.instances[deaf].hardware.ready_at = float("inf")
+    with world.pool().lease() as lease:
+        assert list(world.account.instances) == [lease.instance.id] != [deaf]
+
+
+def test_a_full_pool_is_waited_for_unless_only_kept_instances_fill_it(world):
+    pool = world.pool(maximum=1)
+    with pool.lease() as lease:
+        with pytest.raises(TimedOutError, match="maximum of 1"), world.pool(maximum=1, timeout=30).lease():
+            pass
+        lease.protect()
+    with pytest.raises(autodl.AutoDLError, match="1 kept for their results"), pool.lease():
+        pass
+    assert "leaves no room for 1 more" in str(pool.scale(1).errors[0])
+
+
+def test_tending_holds_the_minimum_past_the_timer_and_without_it_the_timer_stops_the_billing(world):
+    pool = world.pool(minimum=2)
+    rented = pool.tend().rented
+    for _ in range(3):
+        world.wait(400)
+        assert pool.tend().rented == ()
+    world.wait(1300)
+    assert world.statuses == ["shutdown"] * 2
+    assert len(pool.tend().rented) == 2
+    assert world.account.instances.keys().isdisjoint(rented)
+
+
+def test_errors_are_raised_and_neither_the_wall_clock_nor_the_cpu_count_matters(world, monkeypatch):
+    world.account.token, pool = "another", threaded(world)
+    with pytest.raises(autodl.TokenError):
+        pool.scale(1)
+    world.account.token = None
+    monkeypatch.setattr(os, "cpu_count", lambda: None)
+    before = set(threading.enumerate())
+    assert pool.scale(2).ok
+    monkeypatch.setattr(time, "time", lambda real=time.time: real() + 86400)
+    assert pool.reap().released == ()
+    assert pool.down().ok
+    for thread in set(threading.enumerate()) - before:
+        thread.join(60)
+        assert not thread.is_alive()
+
+
+def test_ctrl_c_in_the_middle_of_an_order_releases_it(world):
+    pool = threaded(world)
+    world.account.sshd_seconds = 1e9
+    main = threading.get_ident()
+    world.faults.add("create", lambda carry_out: signal.pthread_kill(main, signal.SIGINT) or carry_out())
+    with pytest.raises(KeyboardInterrupt), pool.lease():
+        pass
+    assert (world.count("create"), world.statuses, world.records) == (1, [], [])
