@@ -129,7 +129,7 @@ class MachineShell:
         assert login.password == machine.password
         return machine
 
-    def renew(self, record, login, seconds):
+    def renew(self, record, login, seconds, shorten=False):
         machine = self._enter(record, login)
         machine.until = machine.now() + seconds
 
@@ -137,8 +137,12 @@ class MachineShell:
         machine = self._enter(record, login)
         return machine.mark, machine.has_job
 
-    def mark(self, record, login, run):
-        self._enter(record, login).mark = run
+    def protect(self, record, login):
+        self._enter(record, login).mark = ""
+
+    def rest(self, record, login, seconds):
+        self._enter(record, login).mark = None
+        self.renew(record, login, seconds)
 
 
 class Process:

@@ -42,6 +42,13 @@ def glaunch_settings() -> type:
 
 
 @glaunch.hookimpl
+def glaunch_provider(settings: Settings) -> glaunch.Provider:
+    from glaunch_plugins.autodl.provider import AutoDLProvider
+
+    return AutoDLProvider(settings)
+
+
+@glaunch.hookimpl
 def glaunch_command(settings: Settings) -> "click.Command":
     from glaunch_plugins.autodl.commands import autodl
 

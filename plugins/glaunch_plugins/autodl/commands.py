@@ -1,11 +1,16 @@
 """`glaunch autodl`."""
 
+import subprocess
 from dataclasses import asdict
 
 import click
 
 import glaunch
+from glaunch_plugins.autodl.cloud import RUNNING
+from glaunch_plugins.autodl.errors import AutoDLError
 from glaunch_plugins.autodl.fleet import Fleet
+from glaunch_plugins.autodl.leasing import claim_one, lease_one
+from glaunch_plugins.autodl.ledger import IDLE, KEPT, WORKING
 from glaunch_plugins.autodl.pool_commands import pool
 from glaunch_plugins.autodl.printing import json_option, print_json, print_rows
 from glaunch_plugins.autodl.reconcile import reconcile_and_warn
@@ -59,6 +64,34 @@ def list_instances(settings: Settings, as_json: bool) -> None:
     states = {record.id: record.state for record in fleet.ledger.read().values()}
     rows = [{**asdict(row), "pool": states.get(row.id)} for row in fleet.cloud.instances()]
     print_rows("instances", rows, as_json)
+
+
+@autodl.command(context_settings={"allow_interspersed_args": False})
+@click.argument("instance", required=False)
+@click.argument("command", nargs=-1)
+@click.pass_obj
+def ssh(settings: Settings, instance: str | None, command: tuple[str, ...]) -> int:
+    """Log in to one of the pool's instances, or run COMMAND there.
+
+    INSTANCE is its id or name, or the id of the run that it holds; with only one, it can be left out. One that is
+    kept for its results is powered on for the visit, and off again afterwards.
+    """
+    fleet = _reconciled(settings)
+    record = fleet.find(instance)
+    words = command[1:] if command[:1] == ("--",) else command
+    if record.state in (IDLE, KEPT) and (claim := claim_one(fleet, record.id or "")):
+        with lease_one(fleet, claim) as tenancy:
+            tenancy.stays_on = claim.record.state == WORKING
+            return _log_in(tenancy.host, words)
+    if (status := fleet.status(record)) != RUNNING:
+        raise AutoDLError(f"{record.id or record.name} is not running yet, or any more: it is {status}.")
+    # A job has it, so this visit has no say in what becomes of it.
+    return _log_in(fleet.shell.host(record, fleet.cloud.login(record.id or "")), words)
+
+
+def _log_in(host: glaunch.SshHost, words: tuple[str, ...]) -> int:
+    code = subprocess.run([*host.command(), *words], env=host.environment()).returncode
+    return code if code >= 0 else 128 - code
 
 
 def _reconciled(settings: Settings) -> Fleet:

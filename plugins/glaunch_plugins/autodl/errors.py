@@ -47,6 +47,10 @@ class TimedOutError(AutoDLError):
     """A wait reached its deadline."""
 
 
+class LostError(AutoDLError):
+    """An instance will not come up."""
+
+
 class ShellError(AutoDLError):
     """An instance cannot be reached over SSH, for now."""
 

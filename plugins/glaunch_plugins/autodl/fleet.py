@@ -8,8 +8,8 @@ from typing import Any
 import glaunch
 from glaunch_plugins.autodl.cloud import BROKEN, GONE, OFF, RUNNING, STOPPING, Cloud, Login
 from glaunch_plugins.autodl.console_api import ConsoleApi
-from glaunch_plugins.autodl.errors import AutoDLError, OutOfStockError, may_pass
-from glaunch_plugins.autodl.ledger import IDLE, KEPT, LEAVING, Claim, Ledger, Record
+from glaunch_plugins.autodl.errors import AutoDLError, LostError, OutOfStockError, may_pass
+from glaunch_plugins.autodl.ledger import KEPT, LEAVING, Claim, Ledger, Record
 from glaunch_plugins.autodl.pro_api import ProApi
 from glaunch_plugins.autodl.settings import Settings
 from glaunch_plugins.autodl.shell import Shell
@@ -21,10 +21,6 @@ DOUBT_SECONDS = 600
 """How long after its order an instance may still turn up."""
 _LEAST_CLEAN_UP_SECONDS = 120
 _STOCK = "a free GPU to power the instance on"
-
-
-class LostError(AutoDLError):
-    """The instance will not come up."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +45,16 @@ class Fleet:
     def idle_timer(self) -> float:
         return max(self.settings.timer, self.settings.idle_window)
 
-    def find(self, instance: str) -> Record:
-        """By id, name or run."""
-        for record in self.ledger.read().values():
-            if instance and instance in (record.id, record.name, record.run):
-                return record
-        raise glaunch.UsageError(
-            f"the pool has no instance {instance!r}. List its instances with: glaunch autodl pool status"
-        )
+    def find(self, instance: str | None) -> Record:
+        """By id, name or run. `None` is the only one."""
+        records = list(self.ledger.read().values())
+        if instance is not None:
+            records = [r for r in records if instance and instance in (r.id, r.name, r.run)]
+        if len(records) != 1:
+            problem = f"{len(records)} instances, so name one" if records else "no instance"
+            named = "" if instance is None else f" {instance!r}"
+            raise glaunch.UsageError(f"the pool has {problem}{named}. See: glaunch autodl pool status")
+        return records[0]
 
     def deadline(self) -> Deadline:
         return Deadline(self.clock, self.settings.timeout)
@@ -115,11 +113,6 @@ class Fleet:
         self.shell.renew(claim.record, login, self.settings.timer)
         self.cloud.guard_boot(instance, None)
         return login
-
-    def rest(self, claim: Claim, login: Login) -> None:
-        """Put it in the pool, ready for the next job."""
-        self.shell.renew(claim.record, login, self.idle_timer)
-        self.move(claim, IDLE, pooled=True)
 
     def keep(self, claim: Claim, deadline: Deadline) -> bool:
         """Power it off, and leave its disk. False if it is gone."""

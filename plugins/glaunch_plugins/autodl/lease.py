@@ -12,6 +12,8 @@ from glaunch_plugins.autodl.instance import Instance, describe
 from glaunch_plugins.autodl.ledger import IDLE, KEPT, LEASED, WORKING, Claim, Record
 from glaunch_plugins.autodl.reconcile import advice_on_kept
 
+_LINGER_SECONDS = 3
+
 
 class Tenancy:
     """A claim on a running instance, and what is to become of the instance afterwards."""
@@ -24,22 +26,24 @@ class Tenancy:
         """From when its time counts as this tenant's."""
         self.stays_on = False
         """Whether a job that goes on without glaunch has it now."""
+        self.fate: str | None = None
+        """What has become of it, as the end of a sentence."""
+
+    @property
+    def host(self) -> glaunch.SshHost:
+        return self.fleet.shell.host(self.claim.record, self.login)
 
     def protect(self, run: str) -> None:
         self.fleet.move(self.claim, WORKING, run=run)
 
     def unprotect(self) -> None:
         self.fleet.move(self.claim, LEASED, run=None)
-        try:
-            self.fleet.shell.mark(self.claim.record, self.login, None)
-        except AutoDLError:
-            self.claim.update(pooled=False)
 
     @contextmanager
     def held(self) -> Iterator["Tenancy"]:
         with closing(self.claim):
             try:
-                with heartbeat(self.fleet, self.claim.record, self.login):
+                with heartbeat(self.fleet, self.claim.record, self.login, self.fleet.settings.timer):
                     yield self
             finally:
                 # In a thread, where Ctrl-C does not cut it short.
@@ -52,6 +56,9 @@ class Tenancy:
     def _hand_back(self) -> None:
         fleet, claim = self.fleet, self.claim
         if self.stays_on:
+            # If this does not get through, the instance only powers off later.
+            with suppress(AutoDLError):
+                fleet.shell.renew(claim.record, self.login, _LINGER_SECONDS, shorten=True)
             return
         if claim.record.state in (WORKING, KEPT):
             if fleet.keep(claim, fleet.clean_up_deadline()):
@@ -59,9 +66,12 @@ class Tenancy:
             return
         if claim.record.pooled:
             with suppress(AutoDLError):
-                fleet.rest(claim, self.login)
-        if claim.record.state != IDLE:
-            fleet.release(claim, fleet.clean_up_deadline())
+                fleet.shell.rest(claim.record, self.login, fleet.idle_timer)
+                fleet.move(claim, IDLE)
+                self.fate = "stays on in the pool"
+                return
+        fleet.release(claim, fleet.clean_up_deadline())
+        self.fate = "is released"
 
 
 class Lease:
@@ -74,11 +84,16 @@ class Lease:
     def instance(self) -> Instance:
         return describe(self._tenancy.claim.record, self._tenancy.fleet.clock)
 
+    @property
+    def host(self) -> glaunch.SshHost:
+        """With the password, which `host.run(script)` uses."""
+        return self._tenancy.host
+
     def protect(self) -> None:
         """Say that its disk holds results. It is then powered off and kept, even if this process is killed."""
         tenancy = self._tenancy
         tenancy.protect("")
-        tenancy.fleet.shell.mark(tenancy.claim.record, tenancy.login, "")
+        tenancy.fleet.shell.protect(tenancy.claim.record, tenancy.login)
 
     def unprotect(self) -> None:
         """Say that the results are safe elsewhere."""
@@ -86,9 +101,8 @@ class Lease:
 
 
 @contextmanager
-def heartbeat(fleet: Fleet, record: Record, login: Login) -> Iterator[None]:
-    """Keep the instance's timer from running out."""
-    seconds = fleet.settings.timer
+def heartbeat(fleet: Fleet, record: Record, login: Login, seconds: float) -> Iterator[None]:
+    """Keep the instance's timer about `seconds` from running out."""
     ended = threading.Event()
 
     def beat() -> None:

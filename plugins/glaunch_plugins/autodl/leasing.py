@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 import glaunch
-from glaunch_plugins.autodl.cloud import Login
+from glaunch_plugins.autodl.cloud import OFF, STOPPING, Login
 from glaunch_plugins.autodl.errors import AutoDLError, may_pass
 from glaunch_plugins.autodl.fleet import Fleet
 from glaunch_plugins.autodl.lease import Tenancy
@@ -33,6 +33,23 @@ def lease_any(fleet: Fleet) -> Iterator[Tenancy]:
         deadline.pause(
             next(pauses), f"a place in the pool, which is at its maximum of {fleet.settings.maximum}"
         )
+
+
+def claim_one(fleet: Fleet, instance: str) -> Claim | None:
+    """`None` if the pool has no such instance. It reconciles once the claim keeps that from powering it off."""
+    deadline, pauses = fleet.deadline(), backoff()
+    is_reconciled = False
+    while True:
+        with fleet.ledger.edit() as records:
+            found = [record for record in records.values() if record.id == instance]
+            claim = _first_free(fleet, found)
+        if not is_reconciled:
+            reconcile_and_warn(fleet)
+        if claim or (is_reconciled and not found):
+            return claim
+        if is_reconciled:
+            deadline.pause(next(pauses), f"another glaunch to let go of {instance}")
+        is_reconciled = True
 
 
 @contextmanager
@@ -124,13 +141,17 @@ def _get_ready(fleet: Fleet, claim: Claim, deadline: Deadline) -> Login | None:
 
 
 def _wake(fleet: Fleet, claim: Claim, deadline: Deadline) -> Login:
-    if claim.record.state == IDLE:
+    state = claim.record.state
+    if state == IDLE:
         fleet.move(claim, LEASED)
-    elif claim.record.state == KEPT:
-        # It has been off, and may come back without its GPUs.
-        claim.update(pooled=False)
-    elif claim.record.state not in (WORKING, FOUND):
+    elif state not in (WORKING, FOUND, KEPT):
         raise AutoDLError(f"the instance {claim.record.id} is being released.")
+    elif state == KEPT or fleet.observe(claim) in (STOPPING, OFF):
+        # It may come back without its GPUs, so it is of no more use to the pool.
+        fleet.move(claim, KEPT, pooled=False)
+        glaunch.note(f"powering {claim.record.id} on")
+    else:
+        claim.update(state=WORKING)
     try:
         return fleet.bring_up(claim, deadline, wake=True)
     except AutoDLError:

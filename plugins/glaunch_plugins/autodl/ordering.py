@@ -7,12 +7,13 @@ from glaunch_plugins.autodl.errors import (
     AutoDLError,
     BalanceError,
     BusyError,
+    LostError,
     NoAnswerError,
     OutOfStockError,
     RefusedError,
     may_pass,
 )
-from glaunch_plugins.autodl.fleet import Fleet, LostError
+from glaunch_plugins.autodl.fleet import Fleet
 from glaunch_plugins.autodl.ledger import ORDERING, Claim, Record, Records
 from glaunch_plugins.autodl.waiting import Deadline, backoff
 

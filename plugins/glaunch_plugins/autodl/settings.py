@@ -5,6 +5,7 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -46,8 +47,8 @@ class Settings:
     max_price: float | None = None
     max_hours: float | None = None
     timer: float = 600
-    requirements: str | None = None
-    python: str | None = None
+    requirements: Path | None = None
+    setup: str = ""
 
     pool: bool = False
     minimum: int = 0

@@ -1,18 +1,83 @@
-"""The way into an instance."""
+"""The way into an instance, and the little that the pool does there."""
 
+import re
+
+import glaunch
+from glaunch_plugins.autodl import timer
 from glaunch_plugins.autodl.cloud import Login
+from glaunch_plugins.autodl.errors import LostError, ShellError
 from glaunch_plugins.autodl.ledger import Ledger, Record
+
+_PROTECTED = f"{timer.FOLDER}/protected"
+_INSPECT = f"""\
+[ -e {_PROTECTED} ] && echo holds=
+for lock in {timer.JOB_LOCKS}; do
+    [ -e "$lock" ] || continue
+    run=${{lock#{timer.RUNS}/}}
+    echo "holds=${{run%%/*}}"
+    flock -snE7 0 <"$lock"; [ $? = 7 ] && echo job=running
+done
+true
+"""
 
 
 class Shell:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
 
-    def renew(self, record: Record, login: Login, seconds: float) -> None:
-        raise NotImplementedError
+    def host(self, record: Record, login: Login) -> glaunch.SshHost:
+        known_hosts = re.sub(r'(["\\])', r"\\\1", str(self._ledger.known_hosts(record.name))).replace(
+            "%", "%%"
+        )
+        return glaunch.SshHost(
+            name=login.host,
+            user="root",
+            port=login.port,
+            password=login.password,
+            folder=timer.RUNS,
+            # Instances share the proxy's name and swap its ports, so a key goes by the instance's own name.
+            options=(
+                f"HostKeyAlias={record.name}",
+                f'UserKnownHostsFile="{known_hosts}"',
+                "GlobalKnownHostsFile=none",
+                "StrictHostKeyChecking=accept-new",
+                "CheckHostIP=no",
+                "UpdateHostKeys=no",
+                "ControlPath=none",
+                "ForwardAgent=no",
+                "LogLevel=ERROR",
+            ),
+        )
+
+    def renew(self, record: Record, login: Login, seconds: float, *, shorten: bool = False) -> None:
+        """Have it stay on for `seconds` even without a job. A longer time that is already set stands."""
+        self.run(record, login, timer.renew_command(seconds, shorten=shorten))
 
     def inspect(self, record: Record, login: Login) -> tuple[str | None, bool]:
-        raise NotImplementedError
+        """The run whose results it holds ("" for a lease's own, `None` for none), and whether a job runs."""
+        said = self.run(record, login, _INSPECT)
+        runs = re.findall(r"^holds=(\w*)", said, re.MULTILINE)
+        return (runs[-1] if runs else None), "job=running" in said
 
-    def mark(self, record: Record, login: Login, run: str | None) -> None:
-        raise NotImplementedError
+    def protect(self, record: Record, login: Login) -> None:
+        """Leave word on the instance itself, in case the records are lost."""
+        self.run(record, login, f"touch {_PROTECTED}")
+
+    def rest(self, record: Record, login: Login, seconds: float) -> None:
+        """Clear the last tenant's marks, and have it stay on for `seconds`."""
+        clear = f"rm -f {_PROTECTED} {timer.FOLDER}/limit"
+        self.run(record, login, f"{clear}\n{timer.renew_command(seconds, shorten=True)}")
+
+    def run(self, record: Record, login: Login, script: str) -> str:
+        try:
+            done = self.host(record, login).run(script)
+        except glaunch.GlaunchError as error:
+            if "Host key verification failed" in str(error):
+                raise LostError(
+                    f"the host key of {record.id} has changed, so its password is not sent. If you trust the "
+                    f"network, remove {self._ledger.known_hosts(record.name)} and try again."
+                ) from None
+            raise ShellError(str(error)) from None
+        if done.returncode:
+            raise ShellError(f"a command failed on {record.id}: {' '.join(done.stderr.splitlines()[-3:])}")
+        return done.stdout

@@ -4,47 +4,46 @@ It keeps its times as the dates of empty files, which change atomically and on a
 
     until   power off after this, unless a job is running
     limit   power off after this, whatever is running
-    job     locked while a job runs
-    run     the id of the run whose results are on this disk
 """
 
 import base64
 import math
 
 FOLDER = "/root/.glaunch-autodl"
-JOB_LOCK = f"{FOLDER}/job"
-RUN_MARK = f"{FOLDER}/run"
+RUNS = "/root/autodl-tmp/glaunch"
+"""On the data disk, where an instance has one."""
+JOB_LOCKS = f"{RUNS}/*/node-0/pid"
+"""`SshRun` makes such a file when it starts a job, and it is locked for as long as the job runs."""
 
 # AutoDL's shutdown is a script without a #! line. It takes no arguments and acts at once.
 _SCRIPT = """\
 mkdir -p {folder};cd {folder};exec 9>lock;flock -w1 9||exit
 rm -f limit;touch -d +{seconds}sec until
-while sleep 1;do touch now;flock -snE7 job true
-[ $? = 7 -o until -nt now ]&&! [ -e limit -a now -nt limit ]||bash /usr/bin/shutdown
+j(){{ for p in {locks};do flock -snE7 0 <$p;[ $? = 7 ]&&return;done;}}
+while sleep 1;do touch now
+([ until -nt now ]||j)&&! [ -e limit -a now -nt limit ]||bash /usr/bin/shutdown
 done
-"""
-
-# The lock comes first: a job takes it after it has left its mark.
-INSPECT = f"""\
-flock -snE7 {JOB_LOCK} true 2>/dev/null; echo "lock=$?"
-if [ -e {RUN_MARK} ]; then echo "run=$(cat {RUN_MARK})"; fi
 """
 
 
 def start_command(seconds: float) -> str:
     """Short and without quotes, since it is not known how AutoDL hands it to a shell."""
-    script = base64.b64encode(_SCRIPT.format(folder=FOLDER, seconds=math.ceil(seconds)).encode()).decode()
-    return f"echo {script} | base64 -d | setsid -f bash >/dev/null 2>&1"
+    script = _SCRIPT.format(folder=FOLDER, locks=JOB_LOCKS, seconds=math.ceil(seconds))
+    return f"echo {base64.b64encode(script.encode()).decode()} | base64 -d | setsid -f bash >/dev/null 2>&1"
 
 
-def renew_command(seconds: float) -> str:
+def renew_command(seconds: float, *, shorten: bool) -> str:
     """Set the timer anew, and start it if the boot did not. It fails if no timer runs afterwards."""
     return f"""\
 mkdir -p {FOLDER} && cd {FOLDER} || exit
 if flock -sn lock true; then {start_command(seconds)}; fi
 for _ in $(seq 100); do
     flock -snE7 lock true
-    if [ $? = 7 ]; then exec touch -d +{math.ceil(seconds)}sec until; fi
+    if [ $? = 7 ]; then
+        touch -d +{math.ceil(seconds)}sec wanted || exit
+        {"" if shorten else "[ until -nt wanted ] || "}touch -r wanted until
+        exit
+    fi
     sleep 0.1
 done
 echo "its shutdown timer does not start" >&2
@@ -52,7 +51,5 @@ exit 1
 """
 
 
-def limit_command(seconds: float | None) -> str:
-    if seconds is None:
-        return f"rm -f {FOLDER}/limit"
+def limit_command(seconds: float) -> str:
     return f"touch -d +{math.ceil(seconds)}sec {FOLDER}/limit"

@@ -1,0 +1,200 @@
+"""`--on autodl`: one run on a leased instance."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import glaunch
+from glaunch_plugins.autodl import timer
+from glaunch_plugins.autodl.cloud import RUNNING, Offer
+from glaunch_plugins.autodl.console_api import MARKET_PATH, market_query
+from glaunch_plugins.autodl.errors import AutoDLError
+from glaunch_plugins.autodl.fleet import APIS, Fleet
+from glaunch_plugins.autodl.lease import Tenancy
+from glaunch_plugins.autodl.leasing import lease_any
+from glaunch_plugins.autodl.revisit import Revisit, tidy_up
+from glaunch_plugins.autodl.settings import Settings
+from glaunch_plugins.autodl.waiting import spell
+from glaunch_plugins.autodl.workbench import Workbench
+
+_FAILED = 125
+
+
+class AutoDLProvider(glaunch.Provider):
+    name = "autodl"
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def prepare(self, launch: glaunch.Launch) -> glaunch.Request:
+        settings, job = self._settings, launch.job
+        if job.nnodes[1] > 1 or job.node_rank:
+            raise glaunch.UsageError(
+                "--on autodl runs a job on one node, because AutoDL's instances have no network between them. "
+                "Drop --nnodes, and ask for more GPUs with --set autodl.gpus=N."
+            )
+        if "5090-p" in settings.gpu and settings.image == Settings.image:
+            glaunch.warn("the default image's torch is too old for the 5090. Name another in autodl.image.")
+        self._bundle = bundle = launch.bundle()
+        self._requirements = self._find_requirements()
+        self._replaced: dict[str, Any] = {}
+        if "nproc_per_node" not in launch.given:
+            self._replaced["nproc_per_node"] = settings.gpus
+        if settings.max_hours:
+            self._replaced["time_limit"] = min(settings.max_hours * 3600, job.time_limit or float("inf"))
+        return glaunch.Request(
+            details={
+                **self._describe_order(),
+                "max_price": settings.max_price,
+                "ships": {
+                    "from": bundle.root,
+                    "files": len(bundle.files),
+                    "bytes": sum(bundle.files.values()),
+                },
+                "installs": self._requirements,
+                "runs": [job.script, *job.args],
+                **self._replaced,
+                "afterwards": "back to the pool" if settings.has_pool else "released",
+            }
+        )
+
+    def submit(self, launch: glaunch.Launch, request: glaunch.Request) -> glaunch.Outcome:
+        fleet = Fleet.of(self._settings)
+        # A file that cannot be read is found before anything is paid for.
+        size = len(self._bundle.code) + len(self._bundle.runtime)
+        tenancy = None
+        try:
+            with lease_any(fleet) as tenancy:
+                record = tenancy.claim.record
+                launch.remember(
+                    instance=record.id, instance_name=record.name, gpu=record.gpu, price=record.price
+                )
+                glaunch.note(
+                    f"running on {record.id} ({record.gpus} x {record.gpu}); sending {size / 2**20:.1f} MiB"
+                )
+                return self._run_on(tenancy, launch)
+        finally:
+            if tenancy:
+                _report_cost(tenancy, launch)
+
+    def status(self, run: glaunch.Run) -> str:
+        if run.status == "running":
+            return run.status
+        return Revisit(self._settings, run).status()
+
+    def logs(
+        self, run: glaunch.Run, *, ranks: Collection[int] | None, follow: bool
+    ) -> Iterator[glaunch.LogChunk]:
+        if run.status != "lost":
+            return super().logs(run, ranks=ranks, follow=follow)
+        return Revisit(self._settings, run).logs(ranks, follow)
+
+    def stop(self, run: glaunch.Run) -> None:
+        if run.status == "running":
+            super().stop(run)
+        else:
+            Revisit(self._settings, run).stop()
+
+    def fetch(self, run: glaunch.Run, globs: Sequence[str]) -> glaunch.Fetched | None:
+        return Revisit(self._settings, run).fetch(globs) if run.facts.get("remote_folder") else None
+
+    def _find_requirements(self) -> str | None:
+        """Its path within the shipped code."""
+        if (path := self._settings.requirements) is None:
+            return None
+        if (shipped := os.path.relpath(path, self._bundle.root)) not in self._bundle.files:
+            why = (
+                f"is not among the files shipped from {self._bundle.root}" if path.is_file() else "is no file"
+            )
+            raise glaunch.UsageError(f"autodl.requirements: {path} {why}. Name one in the project.")
+        return shipped
+
+    def _describe_order(self) -> dict[str, Any]:
+        settings, api = self._settings, APIS[self._settings.api]
+        first, *others = settings.wanted_gpus
+        name = f"glaunch-<owner>-{settings.shape}-<random>"
+        order = {
+            "post": settings.url + api.create_path,
+            "order": api.order(settings, Offer(first, "<the cheapest that fits>"), name),
+        }
+        if settings.api == "pro":
+            return {**order, "fallbacks": others}
+        return {
+            "market": settings.url + MARKET_PATH,
+            "query": market_query(settings, settings.wanted_gpus),
+            **order,
+        }
+
+    def _run_on(self, tenancy: Tenancy, launch: glaunch.Launch) -> glaunch.Outcome:
+        settings, run = self._settings, launch.run
+        bench = Workbench.set_up(tenancy.host, settings.setup, settings.timeout)
+        python = launch.job.python or bench.workers_python
+        run.remember(python=bench.host.python[0])
+
+        def before_start(folder: str) -> None:
+            if self._requirements:
+                bench.install(self._requirements, folder, python)
+            if settings.max_hours:
+                # The job's own time limit ends it gracefully. This one is for a job that hangs past that.
+                seconds = self._replaced["time_limit"] + launch.job.shutdown_timeout + settings.timer
+                tenancy.fleet.shell.run(tenancy.claim.record, tenancy.login, timer.limit_command(seconds))
+            tenancy.protect(run.id)
+
+        with glaunch.SshRun(run, [bench.host]) as remote:
+            remote.start(
+                launch,
+                self._bundle,
+                outlives_link=True,
+                before_start=before_start,
+                python=python,
+                **self._replaced,
+            )
+            try:
+                outcome = remote.follow(launch)
+            except glaunch.GlaunchError as error:
+                return _carry_on_without_link(tenancy, run, error)
+            if outcome.status == "running":
+                tenancy.stays_on = True
+                return outcome
+            fetched = remote.fetch()
+            if fetched.files or not fetched.is_complete:
+                (glaunch.note if fetched.is_complete else glaunch.warn)(fetched.summary)
+            tidy_up(tenancy, run, remote, fetched, trusts_globs=outcome.ok)
+            return outcome
+
+
+def _carry_on_without_link(tenancy: Tenancy, run: glaunch.Run, error: Exception) -> glaunch.Outcome:
+    """The job may be running still, or may have ended well. Its record stays open, as a detached run's does."""
+    tenancy.stays_on = True
+    with suppress(AutoDLError):
+        tenancy.stays_on = tenancy.fleet.status(tenancy.claim.record) == RUNNING
+    if not tenancy.stays_on:
+        glaunch.warn(f"{error} The instance is no longer on.")
+    else:
+        glaunch.warn(
+            f"{error} The job goes on without glaunch. Come back to it with: glaunch logs -f {run.id}"
+        )
+    return glaunch.Outcome(run_id=run.id, status="running", exit_code=_FAILED)
+
+
+def _report_cost(tenancy: Tenancy, launch: glaunch.Launch) -> None:
+    record = tenancy.claim.record
+    rate = "" if record.price is None else f" at {record.price:.2f} yuan an hour"
+    if tenancy.stays_on:
+        glaunch.note(
+            f"{record.id} bills{rate} until the job ends, and then powers off. To get the results and release "
+            f"it: glaunch fetch {launch.run_id}"
+        )
+        return
+    seconds = tenancy.fleet.clock.age(tenancy.since)
+    cost = ""
+    if record.price is not None:
+        least = max(record.price * seconds / 3600, 0.01)
+        most = max(record.price * seconds / 3600 * (record.gpus or 1), 0.01)
+        # The market's prices are per GPU. Whether Pro's are is not known.
+        figures = [most] if tenancy.fleet.settings.api == "console" else [least, most]
+        cost = f", about {' to '.join(dict.fromkeys(f'{figure:.2f}' for figure in figures))} yuan{rate}"
+        launch.remember(cost=round(most, 2))
+    ending = f" It {tenancy.fate}." if tenancy.fate else ""
+    glaunch.note(f"used {record.id} for {spell(seconds)}{cost}.{ending}")

@@ -1,0 +1,135 @@
+"""What later commands do with a run whose launcher has gone."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import glaunch
+from glaunch_plugins.autodl.cloud import GONE, RUNNING, Login
+from glaunch_plugins.autodl.errors import AutoDLError
+from glaunch_plugins.autodl.fleet import Fleet
+from glaunch_plugins.autodl.lease import Tenancy, heartbeat
+from glaunch_plugins.autodl.leasing import claim_one, lease_one
+from glaunch_plugins.autodl.ledger import KEPT, WORKING, Record
+from glaunch_plugins.autodl.reconcile import reconcile_and_warn
+from glaunch_plugins.autodl.settings import Settings
+
+ENDED = "ended"
+"""The status of a run whose instance has powered off before anyone asked how the job ended."""
+_LOOKING_SECONDS = 60
+
+
+class Revisit:
+    """It reconciles last, since that powers an ended job's instance off and puts its outcome out of reach."""
+
+    def __init__(self, settings: Settings, run: glaunch.Run) -> None:
+        self._fleet, self._run = Fleet.of(settings), run
+        facts = run.facts
+        self._has_started = bool(facts.get("remote_folder"))
+        self._record = Record(
+            name=facts.get("instance_name", ""), id=facts.get("instance"), state=WORKING, since=0.0, seen=True
+        )
+
+    def status(self) -> str:
+        try:
+            with self._if_on() as remote:
+                if remote and remote.outcome() is None:
+                    return "running"
+        except glaunch.GlaunchError:
+            # It may have powered itself off under the question.
+            if not self._has_started or self._fleet.status(self._record) == RUNNING:
+                raise
+        is_kept = any(r.id == self._record.id and r.state == KEPT for r in self._fleet.ledger.read().values())
+        return ENDED if is_kept and not self._run.outcome else self._run.status
+
+    def logs(self, ranks: Collection[int] | None, follow: bool) -> Iterator[glaunch.LogChunk]:
+        with self._if_on(keeps_on=follow) as remote:
+            if remote:
+                yield from remote.logs(ranks, follow)
+                remote.outcome()
+                return
+        yield from self._run.read_logs(ranks)
+        if any(record.id == self._record.id for record in self._fleet.ledger.read().values()):
+            glaunch.note(f"the rest of the logs is on the powered-off instance: glaunch fetch {self._run.id}")
+
+    def stop(self) -> None:
+        with self._if_on(keeps_on=True) as remote:
+            if remote:
+                remote.stop()
+
+    def fetch(self, globs: Sequence[str]) -> glaunch.Fetched:
+        fleet, run = self._fleet, self._run
+        if run.status == "running":
+            with self._if_on() as remote:
+                if remote:
+                    return remote.fetch(globs)
+        if (claim := claim_one(fleet, self._record.id or "")) is None or fleet.observe(claim) == GONE:
+            if claim:
+                claim.forget()
+                claim.close()
+            raise AutoDLError(
+                f"the instance {self._record.id} has been released, and run {run.id}'s files with it."
+            )
+        with lease_one(fleet, claim) as tenancy, self._remote(tenancy.login) as remote:
+            claim.update(run=run.id)
+            # Until it is known to have ended, a job may be running.
+            tenancy.stays_on = claim.record.state != KEPT
+            if outcome := remote.outcome():
+                tenancy.stays_on = False
+            fetched = remote.fetch(globs)
+            if outcome:
+                glaunch.note(f"run {run.id} {outcome.status} (exit {outcome.exit_code})")
+                tidy_up(tenancy, run, remote, fetched, trusts_globs=outcome.ok and not globs)
+        if tenancy.fate:
+            glaunch.note(f"{claim.record.id} {tenancy.fate}")
+        return fetched
+
+    @contextmanager
+    def _if_on(self, *, keeps_on: bool = False) -> Iterator[glaunch.SshRun | None]:
+        fleet, record = self._fleet, self._record
+        if not self._has_started or fleet.status(record) != RUNNING:
+            reconcile_and_warn(fleet)
+            yield None
+            return
+        login = fleet.cloud.login(record.id or "")
+        try:
+            with self._remote(login) as remote:
+                if keeps_on:
+                    fleet.shell.renew(record, login, _LOOKING_SECONDS)
+                with heartbeat(fleet, record, login, _LOOKING_SECONDS):
+                    yield remote
+        finally:
+            reconcile_and_warn(fleet)
+
+    def _remote(self, login: Login) -> glaunch.SshRun:
+        host = replace(self._fleet.shell.host(self._record, login), python=[self._run.facts["python"]])
+        return glaunch.SshRun(self._run, [host])
+
+
+def tidy_up(
+    tenancy: Tenancy,
+    run: glaunch.Run,
+    remote: glaunch.SshRun,
+    fetched: glaunch.Fetched,
+    *,
+    trusts_globs: bool,
+) -> None:
+    """Let the instance go if nothing of worth is left on it.
+
+    Files that `--fetch` does not name are given up only after a job that succeeded and made some that it
+    does name. Otherwise a misspelt glob, or a crash before the last checkpoint, would lose everything.
+    """
+    if fetched.files:
+        run.remember(has_fetched=True)
+    if fetched.unnamed and not (trusts_globs and run.facts.get("has_fetched")):
+        left = len(fetched.unnamed)
+        glaunch.note(f"no glob names {left} of the job's files. To get them too: glaunch fetch {run.id} '*'")
+    elif fetched.left and not fetched.problems:
+        glaunch.note(f"to get them whatever their size: glaunch fetch {run.id} '*'")
+    elif fetched.is_complete:
+        if fetched.unnamed:
+            glaunch.note(f"giving up {len(fetched.unnamed)} of the job's files, which --fetch does not name")
+        if not remote.remove():
+            tenancy.claim.update(pooled=False)
+        run.remember(remote_folder=None)
+        tenancy.unprotect()
