@@ -1,8 +1,17 @@
 import os
+from contextlib import suppress
 
+import psutil
 import pytest
 
-from .simulation import World
+from glaunch_plugins.autodl import AutoDLError, InstancePool, Settings
+from glaunch_plugins.autodl.standin.account import Account
+from glaunch_plugins.autodl.standin.container import Container, find_sshd
+from glaunch_plugins.autodl.standin.routes import market_row
+from glaunch_plugins.autodl.standin.server import Service, serving
+from support.project import wait_for
+
+from .simulation import TOKEN, Faults, World
 
 
 @pytest.fixture(autouse=True)
@@ -16,3 +25,85 @@ def no_real_account(monkeypatch, tmp_path):
 @pytest.fixture
 def world(tmp_path):
     return World(tmp_path / "autodl")
+
+
+@pytest.fixture(scope="session")
+def sshd():
+    try:
+        return find_sshd()
+    except AutoDLError as error:
+        pytest.skip(str(error))
+
+
+class StandIn:
+    """The stand-in with real containers, and a project whose user config points at it."""
+
+    def __init__(self, project, sshd):
+        self.project = project
+        self.image_python = None
+        self.account = Account(
+            make_hardware=lambda name: Container(project.base / name, sshd, self.image_python),
+            token=TOKEN,
+            boot_seconds=0,
+            sshd_seconds=0,
+            stop_seconds=0,
+            market=[market_row(1, "RTX 4090", 1880)],
+        )
+        self.service = Service(self.account)
+        self.faults = Faults()
+        self.service.meddle = self._meddle
+        self.secrets = {TOKEN, "stand-in-panel-token"}
+
+    def _meddle(self, path, carry_out):
+        reply = self.faults(path, carry_out)
+        self.secrets.update(instance.password for instance in self.instances if instance.password)
+        return reply
+
+    def configure(self, endpoint):
+        self.endpoint = endpoint
+        config = self.project.base / "home/.config/glaunch/config.toml"
+        config.parent.mkdir(parents=True)
+        config.write_text(f'[plugins.autodl]\nendpoint = "{endpoint}"\ntoken = "{TOKEN}"\n')
+
+    def pool(self, **settings):
+        return InstancePool(Settings(endpoint=self.endpoint, token=TOKEN, **settings))
+
+    @property
+    def instances(self):
+        with self.service.lock:
+            return list(self.account.instances.values())
+
+    @property
+    def statuses(self):
+        return sorted(instance.status for instance in self.instances)
+
+    def await_file(self, pattern):
+        """Gives a file on an instance's disk."""
+        return wait_for(lambda: next(self.project.base.glob(f"pro-*/disk/{pattern}"), None), pattern)
+
+    def assert_no_secret_in(self, text):
+        assert [secret for secret in self.secrets if secret.encode() in text] == []
+
+    def assert_no_secret_on_a_command_line(self):
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                self.assert_no_secret_in(os.fsencode(" ".join(process.cmdline())))
+
+
+@pytest.fixture
+def cloud(project, sshd, monkeypatch):
+    """Every test that uses it fails if the token or a password gets into any output or stored file."""
+    stand_in, finish = StandIn(project, sshd), project.finish
+
+    def finish_and_search(*arguments):
+        result = finish(*arguments)
+        stand_in.assert_no_secret_in(result.stdout + result.stderr)
+        return result
+
+    monkeypatch.setattr(project, "finish", finish_and_search)
+    with serving(stand_in.service) as endpoint:
+        stand_in.configure(endpoint)
+        yield stand_in
+    for path in project.state.rglob("*"):
+        if path.is_file():
+            stand_in.assert_no_secret_in(path.read_bytes())

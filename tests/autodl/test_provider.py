@@ -1,0 +1,268 @@
+"""`--on autodl`, with real jobs behind real sshd."""
+
+import re
+import signal
+import zipfile
+
+import pytest
+
+from support.project import find_python, wait_for
+
+from .simulation import lost_answer
+
+ON = ("--on", "autodl")
+WAITING_JOB = """
+print("before", flush=True)
+open("early.txt", "w").write("early")
+mark("/root/started")
+await_mark("/root/go")
+print("after", flush=True)
+open("late.txt", "w").write("late")
+"""
+
+
+def let_go(cloud):
+    cloud.await_file("started").with_name("go").touch()
+
+
+def test_a_gloo_job_is_rented_run_fetched_and_released(project, cloud):
+    vars(cloud.account).update(boot_seconds=0.3, sshd_seconds=0.5, stop_seconds=0.2)
+    cloud.account.stock["h800"] = 0
+    cloud.faults.add("create", lambda carry_out: carry_out())
+    cloud.faults.add("create", lost_answer)
+    script = project.script("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        total = torch.tensor([RANK + 1.0])
+        dist.all_reduce(total)
+        print(RANK, total.item(), torch.get_num_threads(), os.environ["AutoDLRegion"], sys.argv[1])
+        open(f"rank{RANK}.txt", "w").write(sys.executable)
+        dist.destroy_process_group()
+    """)
+    result = project.run(*ON, "--set", "autodl.gpu=h800,4090D", "--set", "autodl.gpus=2", script, "$(a) '中'")
+    assert result.code == 0, result
+    assert result.lines == [f"{rank} 3.0 1 west-B $(a) '中'" for rank in range(2)]
+    assert (project.path / "rank1.txt").read_text() == "/root/miniconda3/bin/python"
+    assert re.search(
+        r"used pro-\w+ for \w+, about [\d. to]+ yuan at 1.97 yuan an hour. It is released", result.err
+    )
+    assert (cloud.statuses, cloud.pool().status(), cloud.account.spent > 0) == ([], [], True)
+    assert list(project.state.glob("autodl/*/glaunch-*")) == []
+
+
+def test_an_old_image_gets_its_requirements_and_a_second_run_finds_it_warm(project, cloud):
+    cloud.image_python = project.run(
+        "-c", "import sys; print(sys.executable)", program=[find_python("3.8")]
+    ).out.strip()
+    with zipfile.ZipFile(project.path / "tiny-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny.py", "ANSWER = 42")
+        wheel.writestr("tiny-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\n")
+        wheel.writestr(
+            "tiny-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+        wheel.writestr("tiny-1.0.dist-info/RECORD", "")
+    project.write("my needs.txt", "--no-index\r\n./tiny-1.0-py3-none-any.whl\r\n".encode("utf-16"))
+    script = project.script("""
+        import tiny
+        print(sys.version_info[:2], tiny.ANSWER, os.environ["OMP_NUM_THREADS"], flush=True)
+        if sys.argv[1:]: linger()
+    """)
+    pooled = (*ON, "--set", "autodl.pool=true")
+    first = project.run(*pooled, "--set", "autodl.requirements=my needs.txt", script)
+    assert (first.code, first.out) == (0, "(3, 8) 42 1\n"), first
+    assert "conda is making" in first.err
+    [instance] = cloud.instances
+
+    second = project.run(*pooled, "--set", "autodl.max_hours=0.0003", script, "linger")
+    assert second.code == 124, second
+    assert "conda" not in second.err
+    assert "stays on in the pool" in second.err
+    assert [(i.id, i.state) for i in cloud.pool().status()] == [(instance.id, "idle")]
+    assert not (instance.hardware.disk / ".glaunch-autodl/limit").exists()
+
+
+def test_a_failed_set_up_is_explained_and_its_instance_released(project, cloud):
+    result = project.run(*ON, "--set", "autodl.setup=conda-activate train", project.script())
+    assert result.code == 125
+    assert re.search(r"autodl.setup failed.*\n.*conda-activate: command not found", result.err)
+    assert cloud.statuses == []
+
+
+def test_files_past_the_size_limit_are_kept_until_fetched_also_through_the_console_api(project, cloud):
+    script = project.script("open('big.bin', 'w').write('x' * 5000); mark('small'); sys.exit(3)")
+    result = project.run(*ON, "--set", "autodl.api=console", "--fetch-size", "1K", script)
+    run = cloud.pool(api="console").status()[0].run
+    assert result.code == 3
+    assert f"glaunch fetch {run} '*'" in result.err
+    assert "glaunch autodl pool remove pro-" in result.err
+    assert (project.has("small"), project.has("big.bin"), cloud.statuses) == (True, False, ["shutdown"])
+
+    cloud.account.market[0]["gpu_idle_num"] = 0
+    assert project.run("fetch", run, "*").code == 0
+    assert ((project.path / "big.bin").stat().st_size, cloud.statuses) == (5000, [])
+
+
+@pytest.mark.parametrize(
+    ("glob", "statuses"), [("*.pt", []), ("*.misspelt", ["shutdown"])], ids=["hit", "miss"]
+)
+def test_files_that_fetch_does_not_name_are_given_up_only_if_it_names_some(project, cloud, glob, statuses):
+    assert project.run(*ON, "--fetch", glob, "--no-python", "touch", "model.pt", "scratch").code == 0
+    assert (project.has("model.pt"), project.has("scratch"), cloud.statuses) == (
+        not statuses,
+        False,
+        statuses,
+    )
+
+
+def test_ctrl_c_keeps_the_disk_through_a_stock_out_and_a_visit(project, cloud):
+    launcher = project.start(*ON, project.script(WAITING_JOB))
+    cloud.await_file("started")
+    cloud.assert_no_secret_on_a_command_line()
+    launcher.send_signal(signal.SIGINT)
+    result = project.finish(launcher)
+    [kept] = cloud.pool().status()
+    assert (result.code, cloud.statuses) == (130, ["shutdown"])
+    assert f"Fetch them: glaunch fetch {kept.run}" in result.err
+
+    cloud.account.stock["4090D"] = 0
+    refused = project.run("autodl", "--set", "autodl.attempts=1", "ssh")
+    assert (refused.code, "out of stock" in refused.err, cloud.statuses) == (125, True, ["shutdown"])
+    cloud.account.stock["4090D"] = 1
+    visit = project.run(
+        "autodl", "ssh", kept.run, "--", "cat autodl-tmp/glaunch/*/project/code/early.txt; exit 7"
+    )
+    assert (visit.code, visit.out, cloud.statuses) == (7, "early", ["shutdown"])
+
+
+def test_a_dropped_connection_resumes_the_logs_and_a_failed_fetch_keeps_the_disk(project, cloud):
+    script = project.script(WAITING_JOB + "os.mkdir('out'); mark('out/model')")
+    launcher = project.start(*ON, script)
+    assert launcher.stdout.readline() == b"before\n"
+    project.write("out", "a file where the folder should go")
+    cloud.instances[0].hardware.drop_connections()
+    while b"The job goes on" not in (line := launcher.stderr.readline()):
+        assert line
+    let_go(cloud)
+    result = project.finish(launcher)
+    assert (result.code, result.out, project.has("late.txt")) == (0, "after\n", True)
+    assert "Cannot fetch out/model" in result.err
+    assert cloud.statuses == ["shutdown"]
+
+
+def test_a_detached_job_holds_off_the_timer_then_powers_off_and_is_fetched_later(project, cloud):
+    result = project.run(*ON, "--detach", project.script(WAITING_JOB))
+    assert (result.code, "glaunch fetch" in result.err) == (0, True)
+    until, now = cloud.await_file(".glaunch-autodl/until"), cloud.await_file(".glaunch-autodl/now")
+    wait_for(lambda: now.stat().st_mtime > until.stat().st_mtime + 1, "the timer to pass its time")
+    assert (project.show()["status"], cloud.statuses) == ("running", ["running"])
+    let_go(cloud)
+    wait_for(lambda: cloud.statuses == ["shutdown"], "the instance to power itself off")
+    assert not any(path.endswith("power_off") for path in cloud.service.calls)
+    assert project.show()["status"] == "ended"
+
+    assert project.run("fetch").code == 0
+    assert (project.has("late.txt"), cloud.statuses) == (True, [])
+    assert (project.show()["status"], project.run("logs").out) == ("succeeded", "before\nafter\n")
+
+
+def test_a_detached_job_can_be_followed_and_stopped(project, cloud):
+    assert project.run(*ON, "--detach", project.script(WAITING_JOB)).code == 0
+    follower = project.start("logs", "-f")
+    assert follower.stdout.readline() == b"before\n"
+    stopped = project.run("stop", "last")
+    assert (stopped.out.split()[-1], project.finish(follower).code) == ("stopped", 0)
+    assert cloud.statuses == ["shutdown"]
+
+
+def test_an_instance_whose_client_vanished_before_any_login_powers_itself_off(project, cloud):
+    cloud.faults.add("create", lambda carry_out: launcher.kill() or carry_out())
+    launcher = project.start(*ON, "--set", "autodl.timer=1", project.script())
+    wait_for(lambda: cloud.statuses == ["shutdown"], "the timer")
+    assert cloud.service.calls[-1].endswith("create")
+
+
+def test_a_lease_holds_off_the_timer_which_it_starts_if_the_boot_did_not_and_the_limit_overrides(cloud):
+    def drop_start_command(carry_out):
+        with cloud.service.lock:
+            reply = carry_out()
+            cloud.instances[0].start_command = ""
+        return reply
+
+    cloud.faults.add("create", drop_start_command)
+    with cloud.pool(timer=8).lease() as lease:
+        until = cloud.await_file(".glaunch-autodl/until")
+        first = until.stat().st_mtime
+        wait_for(lambda: until.stat().st_mtime > first + 1, "a heartbeat")
+        assert lease.host.run("command -v python shutdown; cat /sys/fs/cgroup/cpu.max").stdout.split() == [
+            *("/usr/bin/shutdown", "100000", "100000")
+        ]
+        until.with_name("limit").touch()
+        wait_for(lambda: cloud.statuses == ["shutdown"], "the limit")
+    assert cloud.statuses == []
+
+
+def test_a_changed_host_key_is_refused_and_the_disk_kept(project, cloud):
+    with cloud.pool().lease() as lease:
+        lease.protect()
+    key = cloud.instances[0].hardware.disk.with_name("host_key")
+    key.unlink()
+    assert project.run("-q", "-t", "ed25519", "-N", "", "-f", key, program=["ssh-keygen"]).code == 0
+    result = project.run("autodl", "ssh", lease.instance.id, "true")
+    assert (result.code, "host key" in result.err, cloud.statuses) == (125, True, ["shutdown"])
+
+
+@pytest.mark.parametrize(
+    "stage", ["balance", "create", "snapshot", "set-up", "job", "fetch", "power_off", "release"]
+)
+def test_after_sigkill_the_next_command_leaves_nothing_on_without_a_job(project, cloud, stage):
+    job = {
+        "job": "touch /root/started; until [ -e /root/go ]; do sleep 0.05; done; touch result",
+        "fetch": "truncate -s 900M result",
+    }.get(stage, "touch result")
+    setup = ["--set", "autodl.setup=touch /root/started; sleep 600"] if stage == "set-up" else []
+    cloud.faults.add(stage, lambda carry_out: launcher.kill() or carry_out())
+    launcher = project.start(*ON, *setup, "--no-python", "sh", "-c", job)
+    if stage in ("set-up", "job"):
+        cloud.await_file("started")
+        launcher.kill()
+    elif stage == "fetch":
+        wait_for(lambda: list(project.path.glob(".glaunch-*")), "the fetch to begin")
+        launcher.kill()
+    assert project.finish(launcher).code == -signal.SIGKILL
+    wait_for(lambda: stage != "create" or cloud.statuses, "the order to be carried out")
+
+    pool = cloud.pool()
+    if stage == "job":
+        assert ([instance.state for instance in pool.status()], cloud.statuses) == (["working"], ["running"])
+        let_go(cloud)
+        wait_for(lambda: pool.status()[0].state == "kept", "the job to end")
+    states = [instance.state for instance in pool.status()]
+    assert (states, cloud.statuses) == ((["kept"], ["shutdown"]) if stage in ("job", "fetch") else ([], []))
+    assert project.has("result") == (stage in ("power_off", "release"))
+    if states:
+        assert cloud.await_file("autodl-tmp/glaunch/*/project/code/result")
+
+
+def test_a_dry_run_shows_the_order_and_calls_nothing(project, cloud):
+    script = project.script()
+    request = project.plan(*ON, "--set", "autodl.gpu=v-48g,h800", "--set", "autodl.gpus=2", script)["request"]
+    assert request["post"] == f"{cloud.endpoint}/api/v1/dev/instance/pro/create"
+    assert (request["order"]["gpu_spec_uuid"], request["fallbacks"], request["nproc_per_node"]) == (
+        "v-48g",
+        ["h800"],
+        2,
+    )
+    assert (cloud.service.calls, project.state.exists()) == ([], False)
+
+
+def test_bad_input_is_refused_before_anything_is_rented(project, cloud):
+    script = project.script()
+    assert project.run(*ON, "--nnodes", 2, script).is_one_message(2, "no network between them", "autodl.gpus")
+    assert project.run(*ON, "--set", "autodl.requirements=none.txt", script).is_one_message(
+        2, "none.txt is no file"
+    )
+    assert project.run(*ON, "--set", "autodl.token=", script).is_one_message(2, "AUTODL_TOKEN")
+    # A dry run, so that nothing would be sent there even if the guard failed.
+    project.write("glaunch.toml", '[plugins.autodl]\nendpoint = "https://elsewhere.invalid"')
+    assert project.run(*ON, "--dry-run", script).is_one_message(2, "credentials elsewhere")
+    assert cloud.service.calls == []
