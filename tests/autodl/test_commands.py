@@ -53,7 +53,7 @@ def test_watch_holds_the_minimum(project, cloud):
 
 
 def test_the_manuals_examples_run_against_the_stand_in_that_users_start(project, sshd):
-    server = project.start("autodl", "stand-in", "--port", 0)
+    server = project.start("autodl", "stand-in", "--port", 0, "--delay", 0)
     endpoint = server.stdout.readline().decode().strip()
     project.script("print('training'); mark('model.pt')")
     project.env.update(PATH=f"{BIN}:{project.env['PATH']}", AUTODL_TOKEN="any")

@@ -1,6 +1,8 @@
 """Bringing one instance into a wanted state. Each step follows from the status that the service reports."""
 
 import itertools
+import resource
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ APIS: dict[str, type[Cloud]] = {"pro": ProApi, "console": ConsoleApi}
 DOUBT_SECONDS = 600
 """How long after its order an instance may still turn up."""
 _LEAST_CLEAN_UP_SECONDS = 120
+_FILES_PER_INSTANCE = 12
 _STOCK = "a free GPU to power the instance on"
 
 
@@ -35,6 +38,7 @@ class Fleet:
 
     @classmethod
     def of(cls, settings: Settings) -> "Fleet":
+        _allow_open_files(_FILES_PER_INSTANCE * settings.maximum + 256)
         clock = Clock()
         ledger = Ledger(Path(glaunch.state_folder(), "autodl"), settings.service)
         return cls(
@@ -158,3 +162,11 @@ class Fleet:
                 problem = error
             detail = f"{instance} is {problem}." if isinstance(problem, str) else f"{instance}: {problem}"
             deadline.pause(next(pauses), "the power-off" if goal == OFF else "the release", detail)
+
+
+def _allow_open_files(count: int) -> None:
+    """Each instance that is being rented takes a lock, a connection and the pipes of an ssh."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard) if hard >= 0 else count, hard))

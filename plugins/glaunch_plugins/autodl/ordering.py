@@ -2,6 +2,7 @@
 
 import threading
 
+import glaunch
 from glaunch_plugins.autodl.cloud import Login, Offer
 from glaunch_plugins.autodl.errors import (
     AutoDLError,
@@ -113,6 +114,8 @@ class Buyer:
         except AutoDLError as error:
             raise LostError(f"cannot set a shutdown time for {instance}: {error}") from error
         login = fleet.bring_up(claim, self._deadline)
+        if ceiling is not None and claim.record.price is None:
+            glaunch.warn(f"AutoDL gives no price for {instance}, so max_price cannot be checked.")
         if ceiling is None or (price := claim.record.price or 0) <= ceiling:
             return login
         self._too_dear[offer] = price

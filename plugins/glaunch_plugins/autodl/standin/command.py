@@ -14,7 +14,14 @@ import glaunch
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8642, show_default=True, help="0 is any free one."
 )
-def stand_in(port: int) -> None:
+@click.option(
+    "--delay",
+    type=click.FloatRange(0, 3600),
+    default=1,
+    show_default=True,
+    help="Seconds that an instance takes to boot, to start sshd and to stop.",
+)
+def stand_in(port: int, delay: float) -> None:
     """Play AutoDL on this machine, to try glaunch without an account.
 
     It accepts any token. Its instances are containers without GPUs, and vanish when it ends.
@@ -30,6 +37,9 @@ def stand_in(port: int) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="glaunch-autodl-")))
         account = Account(
             make_hardware=lambda instance: Container(folder / instance, sshd),
+            boot_seconds=delay,
+            sshd_seconds=delay,
+            stop_seconds=delay,
             market=[
                 market_row(1, "RTX 4090", 2080),
                 market_row(2, "RTX 4090", 1880),

@@ -7,7 +7,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,6 +34,12 @@ def find_sshd() -> str:
     return sshd
 
 
+def _package_folders() -> list[str]:
+    return [
+        path for path in sys.path if path.endswith(("site-packages", "dist-packages")) and os.path.isdir(path)
+    ]
+
+
 class Container:
     """It has its own users, processes, network and files, and sees this machine's programs read-only."""
 
@@ -50,13 +55,14 @@ class Container:
     def boot(self, password: str, start_command: str, sshd_delay: float) -> int:
         if not self.disk.exists():
             self._install_image()
-        packages = dict.fromkeys(sysconfig.get_path(kind) for kind in ("purelib", "platlib"))
         pythons = {self._own_python, self._image_python}
         # Like AutoDL's SSH proxy, this socket is the only way in.
         with socket.create_server(("127.0.0.1", 0)) as listener:
             plan = {
                 "folder": str(self._folder),
-                "shared": sorted({*packages, *(str(Path(python).parents[1]) for python in pythons)}),
+                "shared": sorted(
+                    {*_package_folders(), *(str(Path(python).parents[1]) for python in pythons)}
+                ),
                 "pythons": sorted(pythons),
                 "sshd": self._sshd,
                 "sshd_delay": sshd_delay,
@@ -106,9 +112,7 @@ class Container:
         if self._image_python == self._own_python:
             packages = conda / "lib/python{}.{}/site-packages".format(*sys.version_info)
             packages.mkdir(parents=True)
-            (packages / "image.pth").write_text(
-                f"{sysconfig.get_path('purelib')}\n{sysconfig.get_path('platlib')}\n"
-            )
+            (packages / "image.pth").write_text("\n".join(_package_folders()))
         (conda / "bin/conda").write_text(_FAKE_CONDA.format(python=shlex.quote(self._own_python)))
         (conda / "bin/conda").chmod(0o755)
         keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", str(self._folder / "host_key")]

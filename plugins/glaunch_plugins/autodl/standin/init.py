@@ -17,9 +17,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-_NAMESPACES = (
-    0x10000000 | 0x20000 | 0x20000000 | 0x40000000 | 0x4000000 | 0x8000000
-)  # user mnt pid net uts ipc
+_NAMESPACES = 0x7E020000  # mount, cgroup, UTS, IPC, user, PID and network
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 32, 4096, 1 << 14, 1 << 18
 _NOTHING_SPECIAL = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
 _SET_INTERFACE_FLAGS = 0x8914
@@ -141,6 +139,8 @@ def _build_root(plan: dict[str, Any], files: dict[str, str]) -> None:
         os.symlink(target, f"dev/{name}")
     _mount_new("proc", "proc", _NOTHING_SPECIAL)
     _mount_new("sysfs", "sys", _NOTHING_SPECIAL | _READ_ONLY)
+    # The real one is there to be listed among the mounts, and is covered at once.
+    _mount_new("cgroup2", "sys/fs/cgroup", _NOTHING_SPECIAL | _READ_ONLY)
     _mount_new("tmpfs", "sys/fs/cgroup")
     for name, text in files.items():
         with open(name, "x") as file:
