@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from glaunch import messages
@@ -19,8 +20,8 @@ _LONGEST_POLL = 0.5
 class SshNode:
     """One thread uses it at a time. Others may set its flags, and call `abort`."""
 
-    def __init__(self, run: Run, index: int, host: SshHost) -> None:
-        self.index, self.host, self._run = index, host, run
+    def __init__(self, run: Run, index: int, host: SshHost, is_down: Callable[[SshHost], bool]) -> None:
+        self.index, self.host, self._run, self._is_down = index, host, run, is_down
         settings = stored(run)["settings"]
         self.link_timeout = link_timeout(settings["node_timeout"])
         self._patience: float = settings["join_timeout"]
@@ -74,7 +75,12 @@ class SshNode:
                 self.sync(_LONGEST_POLL)
                 lost_at = None
             except LinkError as error:
-                if self.is_on_lifeline or self.is_aborted or self.is_alive is None:
+                if (
+                    self.is_on_lifeline
+                    or self.is_aborted
+                    or self.is_alive is None
+                    or self._is_down(self.host)
+                ):
                     raise
                 if lost_at is None:
                     lost_at = time.monotonic()

@@ -14,6 +14,7 @@ from glaunch.cluster import Cluster
 from glaunch.errors import LAUNCHER_FAILED, GlaunchError
 from glaunch.provider import Launch
 from glaunch.remote.bundle import Bundle
+from glaunch.remote.connection import LinkError
 from glaunch.remote.fetching import Fetch, Fetched
 from glaunch.remote.ssh_host import SshHost, shell_command
 from glaunch.remote.ssh_node import SshNode, link_timeout
@@ -32,12 +33,16 @@ class SshRun(ExitStack):
     """Use it in a `with` block, which ends its connections. Node N is on `hosts[N]`.
 
     Each node's record is copied into the run's, so what has been seen once can be read without the hosts.
+    `is_down` is asked after a lost link, and ends the tries to reconnect to a host that it knows to be off.
     """
 
-    def __init__(self, run: Run, hosts: Sequence[SshHost]) -> None:
+    def __init__(
+        self, run: Run, hosts: Sequence[SshHost], *, is_down: Callable[[SshHost], bool] = lambda host: False
+    ) -> None:
         super().__init__()
         self._run, self._settings = run, stored(run)["settings"]
-        self._nodes = [SshNode(run, index, host) for index, host in enumerate(hosts)]
+        self._nodes = [SshNode(run, index, host, is_down) for index, host in enumerate(hosts)]
+        self._code_folder: str | None = None
         raise_file_limit(0, 4 * len(hosts))
         for node in self._nodes:
             self.callback(node.close)
@@ -59,32 +64,50 @@ class SshRun(ExitStack):
             **{f"node_{index}_command": shell_command(host, timeout) for index, host in enumerate(hosts)},
         }
 
+    def ship(self, bundle: Bundle) -> str:
+        """Put the bundle on every host, to work on it there before `start`. Gives the code's folder on the first."""
+        runtime, code = bundle.runtime, bundle.code
+        self._run.remember(code_folder=bundle.root, workdir=bundle.workdir)
+
+        def place(node: SshNode) -> None:
+            node.connection.ask("place_runtime", runtime)
+            node.connection.ask("place_code", code)
+
+        try:
+            self._on_all(place)
+        except GlaunchError:
+            self._on_each(
+                [node for node in self._nodes if node.about], lambda node: node.connection.ask("remove")
+            )
+            raise
+        self._code_folder = f"{self._nodes[0].about['folder']}/project/code"
+        self._run.remember(remote_folder=self._code_folder)
+        return self._code_folder
+
     def start(self, launch: Launch, bundle: Bundle, *, outlives_link: bool = False, **settings: Any) -> None:
-        """Ship the bundle to every host, then start them all. If one cannot be reached, none starts.
+        """Ship the bundle, unless that is done, then start all hosts. If one cannot be reached, none starts.
 
         The job ends with this process or its connections, unless it is detached or `outlives_link`.
         `settings` replace the job's.
         """
-        runtime, code = bundle.runtime, bundle.code
-        self._run.remember(code_folder=bundle.root, workdir=bundle.workdir)
 
-        def ship(node: SshNode) -> None:
-            node.connection.ask("place_runtime", runtime)
-            node.connection.ask("place_code", code)
+        def wake(node: SshNode) -> None:
+            """The connection may not have lasted since `ship`."""
+            try:
+                node.about = node.connection.ask("describe")
+            except LinkError:
+                node.close()
+                node.connection.ask("place_runtime", bundle.runtime)
 
         def begin(node: SshNode) -> None:
             node.connection.ask("start", orders[node], workdir=bundle.workdir)
             node.is_alive, node.is_on_lifeline = True, is_tied
 
         is_tied = not (outlives_link or launch.job.detach)
-        try:
-            self._on_all(ship)
-        except GlaunchError:
-            self._on_each(
-                [node for node in self._nodes if node.about], lambda node: node.connection.ask("remove")
-            )
-            raise
-        self._run.remember(remote_folder=f"{self._nodes[0].about['folder']}/project/code")
+        if self._code_folder:
+            self._on_all(wake)
+        else:
+            self.ship(bundle)
         orders = {node: self._order(launch, bundle, node, is_tied, settings).encode() for node in self._nodes}
         try:
             self._on_all(begin)
