@@ -1,6 +1,5 @@
 """Random histories of several processes that share a pool, while everything that can fail does."""
 
-import os
 import shutil
 import tempfile
 from contextlib import ExitStack, suppress
@@ -162,6 +161,4 @@ class History(RuleBasedStateMachine):
 
 
 def test_nothing_leaks_the_maximum_holds_and_strangers_are_spared():
-    run_state_machine_as_test(
-        History, settings=settings(max_examples=int(os.environ.get("N", 60)), stateful_step_count=20)
-    )
+    run_state_machine_as_test(History, settings=settings(max_examples=60, stateful_step_count=20))

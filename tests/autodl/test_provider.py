@@ -68,10 +68,13 @@ def test_an_old_image_gets_its_requirements_and_a_second_run_finds_it_warm(proje
         if sys.argv[1:]: linger()
     """)
     pooled = (*ON, "--set", "autodl.pool=true")
-    first = project.run(*pooled, "--set", "autodl.requirements=my needs.txt", script)
+    # While pip runs, this cuts the connection that shipped the code.
+    cut = "autodl.setup=if ls autodl-tmp/glaunch; then kill $(cat login) && touch cut; else echo $PPID >login; fi; true"
+    first = project.run(*pooled, "--set", cut, "--set", "autodl.requirements=my needs.txt", script)
     assert (first.code, first.out) == (0, "(3, 8) 42 1\n"), first
     assert "conda is making" in first.err
     [instance] = cloud.instances
+    assert (instance.hardware.disk / "cut").exists()
 
     second = project.run(*pooled, "--set", "autodl.max_hours=0.0003", script, "linger")
     assert second.code == 124, second
@@ -147,6 +150,17 @@ def test_a_dropped_connection_resumes_the_logs_and_a_failed_fetch_keeps_the_disk
     assert (result.code, result.out, project.has("late.txt")) == (0, "after\n", True)
     assert "Cannot fetch out/model" in result.err
     assert cloud.statuses == ["shutdown"]
+
+
+def test_a_job_that_powers_its_own_instance_off_is_not_waited_for(project, cloud):
+    result = project.run(
+        *ON, project.script("subprocess.run('bash /usr/bin/shutdown', shell=True); linger()")
+    )
+    assert (result.code, "Fetch them: glaunch fetch" in result.err, cloud.statuses) == (
+        125,
+        True,
+        ["shutdown"],
+    )
 
 
 def test_a_detached_job_holds_off_the_timer_then_powers_off_and_is_fetched_later(project, cloud):

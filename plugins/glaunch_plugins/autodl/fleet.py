@@ -77,6 +77,12 @@ class Fleet:
             return "unlisted"
         return status
 
+    def is_down(self, record: Record) -> bool:
+        """Whether the service says that it is not running. No answer is not that."""
+        with suppress(AutoDLError):
+            return self.status(record) in (STOPPING, OFF, GONE, *BROKEN)
+        return False
+
     def observe(self, claim: Claim) -> str:
         if (status := self.status(claim.record)) not in (GONE, "unlisted"):
             claim.update(seen=True)

@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import glaunch
 from glaunch_plugins.autodl import timer
-from glaunch_plugins.autodl.cloud import RUNNING, Offer
+from glaunch_plugins.autodl.cloud import Offer
 from glaunch_plugins.autodl.console_api import MARKET_PATH, market_query
-from glaunch_plugins.autodl.errors import AutoDLError
 from glaunch_plugins.autodl.fleet import APIS, Fleet
 from glaunch_plugins.autodl.lease import Tenancy
 from glaunch_plugins.autodl.leasing import lease_any
@@ -127,29 +125,23 @@ class AutoDLProvider(glaunch.Provider):
         }
 
     def _run_on(self, tenancy: Tenancy, launch: glaunch.Launch) -> glaunch.Outcome:
-        settings, run = self._settings, launch.run
+        settings, run, fleet, record = self._settings, launch.run, tenancy.fleet, tenancy.claim.record
         bench = Workbench.set_up(tenancy.host, settings.setup, settings.timeout)
         python = launch.job.python or bench.workers_python
         run.remember(python=bench.host.python[0])
 
-        def before_start(folder: str) -> None:
+        with glaunch.SshRun(run, [bench.host], is_down=lambda _: fleet.is_down(record)) as remote:
+            folder = remote.ship(self._bundle)
+            run.remember(remote_folder=None)  # Until the job starts, there is nothing to come back for.
             if self._requirements:
                 bench.install(self._requirements, folder, python)
             if settings.max_hours:
                 # The job's own time limit ends it gracefully. This one is for a job that hangs past that.
                 seconds = self._replaced["time_limit"] + launch.job.shutdown_timeout + settings.timer
-                tenancy.fleet.shell.run(tenancy.claim.record, tenancy.login, timer.limit_command(seconds))
+                fleet.shell.run(record, tenancy.login, timer.limit_command(seconds))
             tenancy.protect(run.id)
-
-        with glaunch.SshRun(run, [bench.host]) as remote:
-            remote.start(
-                launch,
-                self._bundle,
-                outlives_link=True,
-                before_start=before_start,
-                python=python,
-                **self._replaced,
-            )
+            run.remember(remote_folder=folder)
+            remote.start(launch, self._bundle, outlives_link=True, python=python, **self._replaced)
             try:
                 outcome = remote.follow(launch)
             except glaunch.GlaunchError as error:
@@ -166,11 +158,9 @@ class AutoDLProvider(glaunch.Provider):
 
 def _carry_on_without_link(tenancy: Tenancy, run: glaunch.Run, error: Exception) -> glaunch.Outcome:
     """The job may be running still, or may have ended well. Its record stays open, as a detached run's does."""
-    tenancy.stays_on = True
-    with suppress(AutoDLError):
-        tenancy.stays_on = tenancy.fleet.status(tenancy.claim.record) == RUNNING
+    tenancy.stays_on = not tenancy.fleet.is_down(tenancy.claim.record)
     if not tenancy.stays_on:
-        glaunch.warn(f"{error} The instance is no longer on.")
+        glaunch.warn(f"{tenancy.claim.record.id} was powered off or released before glaunch saw the job end.")
     else:
         glaunch.warn(
             f"{error} The job goes on without glaunch. Come back to it with: glaunch logs -f {run.id}"

@@ -37,7 +37,7 @@ class Revisit:
                     return "running"
         except glaunch.GlaunchError:
             # It may have powered itself off under the question.
-            if not self._has_started or self._fleet.status(self._record) == RUNNING:
+            if not self._has_started or not self._fleet.is_down(self._record):
                 raise
         is_kept = any(r.id == self._record.id and r.state == KEPT for r in self._fleet.ledger.read().values())
         return ENDED if is_kept and not self._run.outcome else self._run.status
@@ -103,7 +103,7 @@ class Revisit:
 
     def _remote(self, login: Login) -> glaunch.SshRun:
         host = replace(self._fleet.shell.host(self._record, login), python=[self._run.facts["python"]])
-        return glaunch.SshRun(self._run, [host])
+        return glaunch.SshRun(self._run, [host], is_down=lambda _: self._fleet.is_down(self._record))
 
 
 def tidy_up(
