@@ -118,6 +118,9 @@ class MachineShell:
     def __init__(self, service, step=lambda: None):
         self.service, self.step = service, step
 
+    def check(self):
+        pass
+
     def _enter(self, record, login):
         self.step()
         with self.service.lock:

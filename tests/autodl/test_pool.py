@@ -118,6 +118,8 @@ def test_an_instance_that_cannot_be_released_keeps_its_record_and_is_reported(wo
     assert (change.ok, change.released) == (False, ())
     assert instance in str(change.errors[0])
     assert [record["state"] for record in world.records] == ["leaving"]
+    started = world.clock.now()
+    assert (pool.reap().ok, world.clock.now() - started < 60) == (False, True)
     world.faults.waiting.clear()
     assert (pool.status(), world.statuses) == ([], [])
 

@@ -183,6 +183,8 @@ def test_a_detached_job_can_be_followed_and_stopped(project, cloud):
     assert project.run(*ON, "--detach", project.script(WAITING_JOB)).code == 0
     follower = project.start("logs", "-f")
     assert follower.stdout.readline() == b"before\n"
+    cloud.await_file("started")
+    assert (project.run("fetch").code, project.has("early.txt"), cloud.statuses) == (0, True, ["running"])
     stopped = project.run("stop", "last")
     assert (stopped.out.split()[-1], project.finish(follower).code) == ("stopped", 0)
     assert cloud.statuses == ["shutdown"]
@@ -252,6 +254,8 @@ def test_after_sigkill_the_next_command_leaves_nothing_on_without_a_job(project,
         wait_for(lambda: pool.status()[0].state == "kept", "the job to end")
     states = [instance.state for instance in pool.status()]
     assert (states, cloud.statuses) == ((["kept"], ["shutdown"]) if stage in ("job", "fetch") else ([], []))
+    if stage == "set-up":
+        assert project.show()["status"] == "lost"
     assert project.has("result") == (stage in ("power_off", "release"))
     if states:
         assert cloud.await_file("autodl-tmp/glaunch/*/project/code/result")
@@ -280,3 +284,6 @@ def test_bad_input_is_refused_before_anything_is_rented(project, cloud):
     project.write("glaunch.toml", '[plugins.autodl]\nendpoint = "https://elsewhere.invalid"')
     assert project.run(*ON, "--dry-run", script).is_one_message(2, "credentials elsewhere")
     assert cloud.service.calls == []
+    (project.path / "glaunch.toml").unlink()
+    assert project.run(*ON, script, env={"PATH": str(project.path)}).is_one_message(125, "OpenSSH client")
+    assert cloud.statuses == []

@@ -10,7 +10,7 @@ from glaunch_plugins.autodl.cloud import RUNNING
 from glaunch_plugins.autodl.errors import AutoDLError
 from glaunch_plugins.autodl.fleet import Fleet
 from glaunch_plugins.autodl.leasing import claim_one, lease_one
-from glaunch_plugins.autodl.ledger import IDLE, KEPT, WORKING
+from glaunch_plugins.autodl.ledger import IDLE, KEPT
 from glaunch_plugins.autodl.pool_commands import pool
 from glaunch_plugins.autodl.printing import json_option, print_json, print_rows
 from glaunch_plugins.autodl.reconcile import reconcile_and_warn
@@ -81,7 +81,6 @@ def ssh(settings: Settings, instance: str | None, command: tuple[str, ...]) -> i
     words = command[1:] if command[:1] == ("--",) else command
     if record.state in (IDLE, KEPT) and (claim := claim_one(fleet, record.id or "")):
         with lease_one(fleet, claim) as tenancy:
-            tenancy.stays_on = claim.record.state == WORKING
             return _log_in(tenancy.host, words)
     if (status := fleet.status(record)) != RUNNING:
         raise AutoDLError(f"{record.id or record.name} is not running yet, or any more: it is {status}.")

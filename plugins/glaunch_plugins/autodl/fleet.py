@@ -10,7 +10,7 @@ from typing import Any
 import glaunch
 from glaunch_plugins.autodl.cloud import BROKEN, GONE, OFF, RUNNING, STOPPING, Cloud, Login
 from glaunch_plugins.autodl.console_api import ConsoleApi
-from glaunch_plugins.autodl.errors import AutoDLError, LostError, OutOfStockError, may_pass
+from glaunch_plugins.autodl.errors import AutoDLError, LostError, OutOfStockError, TimedOutError, may_pass
 from glaunch_plugins.autodl.ledger import KEPT, LEAVING, Claim, Ledger, Record
 from glaunch_plugins.autodl.pro_api import ProApi
 from glaunch_plugins.autodl.settings import Settings
@@ -152,6 +152,7 @@ class Fleet:
             try:
                 problem = status = self.observe(claim)
                 if status in (GONE, goal):
+                    claim.update(stuck=False)
                     return status
                 # Which of the two a broken instance takes is not known, so they take turns.
                 if status == OFF or (status in BROKEN and goal == GONE and next(turns)):
@@ -167,7 +168,11 @@ class Fleet:
                     raise
                 problem = error
             detail = f"{instance} is {problem}." if isinstance(problem, str) else f"{instance}: {problem}"
-            deadline.pause(next(pauses), "the power-off" if goal == OFF else "the release", detail)
+            try:
+                deadline.pause(next(pauses), "the power-off" if goal == OFF else "the release", detail)
+            except TimedOutError:
+                claim.update(stuck=True)
+                raise
 
 
 def _allow_open_files(count: int) -> None:

@@ -24,8 +24,8 @@ class Tenancy:
         self.login = login
         self.since = since
         """From when its time counts as this tenant's."""
-        self.stays_on = False
-        """Whether a job that goes on without glaunch has it now."""
+        self.stays_on = claim.record.state == WORKING
+        """Whether a job that goes on without glaunch has it now, or may have."""
         self.fate: str | None = None
         """What has become of it, as the end of a sentence."""
 

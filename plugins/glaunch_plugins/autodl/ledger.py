@@ -44,6 +44,8 @@ class Record:
     """Whether the service has shown it. Until then, "no such instance" may only mean "not yet"."""
     pooled: bool = False
     """Whether it stays on after a job."""
+    stuck: bool = False
+    """Whether a power-off or release has already run into its deadline."""
     gpu: str | None = None
     gpus: int | None = None
     price: float | None = None

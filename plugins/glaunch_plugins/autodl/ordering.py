@@ -60,6 +60,7 @@ class Buyer:
     def rent(self, claim: Claim) -> Login:
         """Fill a reservation with an instance that is ready. After a failure, nothing of it is left billing."""
         try:
+            self._fleet.shell.check()
             self._check_balance()
             return self._try_offers(claim)
         except Exception as error:

@@ -77,7 +77,7 @@ class AutoDLProvider(glaunch.Provider):
                 _report_cost(tenancy, launch)
 
     def status(self, run: glaunch.Run) -> str:
-        if run.status == "running":
+        if run.status == "running" or run.facts.get("is_past_asking"):
             return run.status
         return Revisit(self._settings, run).status()
 

@@ -13,6 +13,7 @@ from glaunch_plugins.autodl.ledger import FOUND, IDLE, KEPT, ORDERING, WORKING, 
 from glaunch_plugins.autodl.waiting import Deadline
 
 _PATIENCE_WITH_FOUND = 120
+_PATIENCE_WITH_STUCK = 20
 
 
 def reconcile(fleet: Fleet) -> tuple[list[Listed], list[Exception]]:
@@ -28,11 +29,12 @@ def reconcile(fleet: Fleet) -> tuple[list[Listed], list[Exception]]:
             if not _is_at_rest(record, statuses.get(record.id or ""))
             and (claim := fleet.ledger.claim(record))
         ]
-    deadline = fleet.clean_up_deadline()
+    # One that is stuck must not hold up every later command for the whole timeout.
+    deadline, briefly = fleet.clean_up_deadline(), Deadline(fleet.clock, _PATIENCE_WITH_STUCK)
 
     def settle(claim: Claim) -> None:
         with closing(claim):
-            _settle(fleet, claim, deadline)
+            _settle(fleet, claim, briefly if claim.record.stuck else deadline)
 
     return listed, fleet.clock.side_by_side(claims, settle)
 

@@ -10,7 +10,7 @@ from glaunch_plugins.autodl.errors import AutoDLError
 from glaunch_plugins.autodl.fleet import Fleet
 from glaunch_plugins.autodl.lease import Tenancy, heartbeat
 from glaunch_plugins.autodl.leasing import claim_one, lease_one
-from glaunch_plugins.autodl.ledger import KEPT, WORKING, Record
+from glaunch_plugins.autodl.ledger import WORKING, Record
 from glaunch_plugins.autodl.reconcile import reconcile_and_warn
 from glaunch_plugins.autodl.settings import Settings
 
@@ -39,8 +39,13 @@ class Revisit:
             # It may have powered itself off under the question.
             if not self._has_started or not self._fleet.is_down(self._record):
                 raise
-        is_kept = any(r.id == self._record.id and r.state == KEPT for r in self._fleet.ledger.read().values())
-        return ENDED if is_kept and not self._run.outcome else self._run.status
+        if self._run.outcome:
+            return self._run.status
+        records = self._fleet.ledger.read().values()
+        if self._has_started and any(record.id == self._record.id for record in records):
+            return ENDED
+        self._run.remember(is_past_asking=True)
+        return self._run.status
 
     def logs(self, ranks: Collection[int] | None, follow: bool) -> Iterator[glaunch.LogChunk]:
         with self._if_on(keeps_on=follow) as remote:
@@ -72,8 +77,6 @@ class Revisit:
             )
         with lease_one(fleet, claim) as tenancy, self._remote(tenancy.login) as remote:
             claim.update(run=run.id)
-            # Until it is known to have ended, a job may be running.
-            tenancy.stays_on = claim.record.state != KEPT
             if outcome := remote.outcome():
                 tenancy.stays_on = False
             fetched = remote.fetch(globs)
@@ -129,7 +132,7 @@ def tidy_up(
     elif fetched.is_complete:
         if fetched.unnamed:
             glaunch.note(f"giving up {len(fetched.unnamed)} of the job's files, which --fetch does not name")
-        if not remote.remove():
-            tenancy.claim.update(pooled=False)
         run.remember(remote_folder=None)
         tenancy.unprotect()
+        if tenancy.claim.record.pooled and not remote.remove():
+            tenancy.claim.update(pooled=False)

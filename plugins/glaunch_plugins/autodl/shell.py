@@ -1,11 +1,12 @@
 """The way into an instance, and the little that the pool does there."""
 
 import re
+import shutil
 
 import glaunch
 from glaunch_plugins.autodl import timer
 from glaunch_plugins.autodl.cloud import Login
-from glaunch_plugins.autodl.errors import LostError, ShellError
+from glaunch_plugins.autodl.errors import AutoDLError, LostError, ShellError
 from glaunch_plugins.autodl.ledger import Ledger, Record
 
 _PROTECTED = f"{timer.FOLDER}/protected"
@@ -24,6 +25,10 @@ true
 class Shell:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
+
+    def check(self) -> None:
+        if not shutil.which("ssh"):
+            raise AutoDLError("an instance is of no use without ssh. Install the OpenSSH client.")
 
     def host(self, record: Record, login: Login) -> glaunch.SshHost:
         known_hosts = re.sub(r'(["\\])', r"\\\1", str(self._ledger.known_hosts(record.name))).replace(
