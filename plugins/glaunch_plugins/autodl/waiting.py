@@ -36,7 +36,12 @@ class Clock:
         """
         failures: list[Exception] = []
 
-        def attempt(item: T, done: threading.Event) -> None:
+        # Events, because an interrupted `Thread.join` can take a running thread for ended.
+        tasks = [(item, threading.Lock(), threading.Event()) for item in items]
+
+        def attempt(item: T, begun: threading.Lock, done: threading.Event) -> None:
+            if not begun.acquire(blocking=False):
+                return
             try:
                 work(item)
             except Exception as error:
@@ -44,20 +49,20 @@ class Clock:
             finally:
                 done.set()
 
-        # Events, because an interrupted `Thread.join` can take a running thread for ended.
-        started: list[threading.Event] = []
-        try:
-            for item in items:
-                done = threading.Event()
-                threading.Thread(target=attempt, args=(item, done), daemon=True).start()
-                started.append(done)
-            for done in started:
+        def see_through() -> None:
+            """Safe to repeat, since Ctrl-C can leave it unknown whether a thread was started."""
+            for task in tasks:
+                if not task[1].locked():
+                    threading.Thread(target=attempt, args=task, daemon=True).start()
+            for _, _, done in tasks:
                 done.wait()
+
+        try:
+            see_through()
         except KeyboardInterrupt:
             cancel()
             glaunch.note("interrupted; making sure that nothing is left billing")
-            for done in started:
-                done.wait()
+            see_through()
             raise
         return failures
 
