@@ -1,0 +1,106 @@
+"""The little of BOS, Baidu's object store, that carries files to a job and back."""
+
+import base64
+import hashlib
+import re
+from dataclasses import dataclass
+from typing import IO
+
+import glaunch
+from glaunch_plugins.aihc.errors import AihcError
+from glaunch_plugins.aihc.signing import Credentials
+from glaunch_plugins.aihc.transport import Transport
+
+_TIMEOUT = 60
+
+
+@dataclass(frozen=True)
+class Folder:
+    bucket: str
+    prefix: str
+
+    @classmethod
+    def parse(cls, url: str) -> "Folder":
+        bucket, *parts = [part for part in url.removeprefix("bos:").split("/") if part] or [""]
+        if not re.fullmatch(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]", bucket) or {".", ".."} & set(parts):
+            raise glaunch.UsageError(
+                f"{url[:100]!r} is no BOS folder. Write bos://BUCKET/PREFIX; a bucket's name has 3 to 63 lower-case "
+                "letters, digits and -."
+            )
+        return cls(bucket, "/".join(parts))
+
+    def key(self, name: str) -> str:
+        return f"{self.prefix}/{name}".lstrip("/")
+
+    def inside(self, name: str) -> "Folder":
+        return Folder(self.bucket, self.key(name))
+
+    def __str__(self) -> str:
+        return f"bos://{self.bucket}/{self.prefix}"
+
+
+def folder_address(endpoint: str, folder: Folder) -> tuple[str, str]:
+    """The base URL and the path. Baidu's own hosts take the bucket as a subdomain, as its SDK sends it."""
+    scheme, _, host = endpoint.partition("://")
+    if re.fullmatch(r"[a-z0-9-]+\.bcebos\.com", host):
+        return f"{scheme}://{folder.bucket}.{host}", f"/{folder.key('')}"
+    return endpoint, f"/{folder.bucket}/{folder.key('')}"
+
+
+class Store:
+    """The objects in one folder."""
+
+    def __init__(self, endpoint: str, credentials: Credentials, folder: Folder, pause: float) -> None:
+        self.folder = folder
+        url, self._path = folder_address(endpoint, folder)
+        self._transport = Transport("BOS", url, credentials, _TIMEOUT, pause)
+
+    def put(self, name: str, data: bytes) -> None:
+        digest = hashlib.md5(data, usedforsecurity=False)
+        headers = {
+            "content-md5": base64.b64encode(digest.digest()).decode(),
+            "content-type": "application/octet-stream",
+        }
+        action = f"the upload of {self.folder}/{name}"
+
+        def upload() -> None:
+            reply = self._transport.send(action, "PUT", self._path + name, {}, headers, data)
+            if "etag" not in reply.headers:  # Such as a proxy's login page.
+                raise self._transport.refused(action, reply)
+
+        self._transport.retried(upload)
+
+    def get(self, name: str, into: IO[bytes]) -> bool:
+        """Whether there is such an object."""
+        action = f"the download of {self.folder}/{name}"
+
+        def download() -> None:
+            into.seek(0)
+            into.truncate()
+            with self._transport.send(action, "GET", self._path + name, {}, {}, stream=True) as reply:
+                blocks = reply.iter_content(1 << 20)
+                while True:
+                    try:
+                        block = next(blocks, None)
+                    except OSError as error:
+                        raise self._transport.unanswered(action, error) from None
+                    if block is None:
+                        return
+                    into.write(block)
+
+        try:
+            self._transport.retried(download)
+        except AihcError as error:
+            if error.code == "NoSuchKey":
+                return False
+            raise
+        into.seek(0)
+        return True
+
+    def delete(self, name: str) -> None:
+        action = f"the removal of {self.folder}/{name}"
+        try:
+            self._transport.retried(lambda: self._transport.send(action, "DELETE", self._path + name, {}, {}))
+        except AihcError as error:
+            if error.code != "NoSuchKey":
+                raise

@@ -1,0 +1,66 @@
+"""From what a user typed to a job, a pod or a time."""
+
+import re
+import time
+from datetime import datetime
+
+import glaunch
+from glaunch_plugins.aihc.client import Client
+from glaunch_plugins.aihc.models import Job, Pod, short_name
+from glaunch_plugins.aihc.wording import advice
+
+_JOB_ID = re.compile(r"job-[a-zA-Z0-9]{12}|[a-z]+job-[0-9a-f-]{36}")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_EARLIEST_UNIX_TIME = 10**9
+
+
+def job_id(client: Client, reference: str) -> str:
+    """From an id, a job's name, or the id of the run that created it, with which that name ends."""
+    if not reference.strip():
+        raise glaunch.UsageError("JOB is empty. Give an id from glaunch aihc list.")
+    if _JOB_ID.fullmatch(reference):
+        return reference
+    listed = list(client.list_jobs(keyword=reference))
+    found = [job.id for job in listed if job.name == reference]
+    if not found and len(reference) == 8:
+        found = [job.id for job in listed if job.name.endswith(f"-{reference}")]
+    if len(found) > 1:
+        raise glaunch.UsageError(f"{reference!r} names several jobs: {', '.join(found[:10])}. Give an id.")
+    return found[0] if found else reference
+
+
+def pod(job: Job, reference: str) -> Pod:
+    """From its name, the end of that such as `worker-0`, or its node's index."""
+    pods = (*job.pods, *job.history_pods)
+    if not pods:
+        raise glaunch.UsageError(
+            f"job {job.id} has no pods: it is {job.status}. See glaunch aihc events {job.id}"
+        )
+    for candidate in pods:
+        is_named = not reference.isdecimal() and f"-{candidate.name}".endswith(f"-{reference}")
+        if is_named or reference == str(candidate.node_rank):
+            return candidate
+    endings = list(dict.fromkeys(short_name(candidate.name) for candidate in pods))
+    raise glaunch.UsageError(f"job {job.id} has no pod {reference!r}. {advice(reference, endings)}")
+
+
+def seconds(given: str) -> float:
+    parts = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smhd]?)", given.strip().lower())
+    if not parts or (amount := float(parts[1]) * _SECONDS[parts[2] or "s"]) < 1:
+        raise ValueError("expected a time of a second or more, such as 30s, 5m, 2h or 1d")
+    return amount
+
+
+def moment(given: str) -> float:
+    """From how long ago, a date and time (local unless it says otherwise), or Unix seconds."""
+    if given.isdecimal() and int(given) >= _EARLIEST_UNIX_TIME:
+        return int(given)
+    try:
+        return time.time() - seconds(given)
+    except ValueError:
+        try:
+            return datetime.fromisoformat(given.strip().replace("Z", "+00:00")).timestamp()
+        except ValueError:
+            raise ValueError(
+                "expected how long ago, such as 30m, or a time such as 2026-01-31T09:00"
+            ) from None

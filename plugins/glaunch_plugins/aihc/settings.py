@@ -1,0 +1,57 @@
+"""`[plugins.aihc]`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """None is required here, since each command needs other ones. docs/aihc.md explains them."""
+
+    region: str | None = None
+    endpoint: str | None = field(default=None, metadata={"trusted_domains": ("baidubce.com",)})
+    bos_endpoint: str | None = field(default=None, metadata={"trusted_domains": ("bcebos.com",)})
+    pool: str | None = None
+    queue: str | None = None
+
+    image: str | None = None
+    image_username: str | None = None
+    image_password: str | None = field(default=None, repr=False)
+    code: str | None = None
+    runtime: str | None = None
+    python: str = "python3"
+    setup: str | None = None
+
+    gpu: str | None = None
+    gpus: int | None = None
+    cpus: int | None = None
+    memory: int | None = None
+    shared_memory: int | None = None
+    rdma: bool | None = None
+    host_network: bool | None = None
+    bccl: bool | None = None
+
+    name: str | None = None
+    priority: Literal["low", "normal", "high"] | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    datasources: tuple[dict[str, Any], ...] = ()
+    fault_tolerance: bool | None = None
+    fault_tolerance_args: str | None = None
+    retention: str | None = None
+    visible_to: Literal["queue", "creator"] | None = None
+    tensorboard: dict[str, Any] = field(default_factory=dict)
+    alert: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)
+    send_secrets: bool = False
+
+    poll: float = 1.0
+    outage_limit: float = 900.0
+
+    def __post_init__(self) -> None:
+        for key in ("gpus", "cpus", "memory", "shared_memory"):
+            if (amount := getattr(self, key)) is not None and amount < (0 if key == "gpus" else 1):
+                raise ValueError(f"{key} cannot be {amount}. Give the amount for each pod, or leave it out.")
+        if not 0.001 <= self.poll <= 600:
+            raise ValueError(f"poll cannot be {self.poll:g}. Give seconds, from 0.001 to 600.")
+        if not 0 <= self.outage_limit <= 7 * 86400:
+            raise ValueError(f"outage_limit cannot be {self.outage_limit:g}. Give seconds, up to a week.")

@@ -1,0 +1,117 @@
+"""Signed HTTP requests to one of Baidu's services, with deadlines and retries."""
+
+import re
+import time
+from collections.abc import Callable, Mapping
+from io import BytesIO
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import requests
+
+import glaunch
+from glaunch_plugins.aihc.errors import AihcError, json_object, refusal
+from glaunch_plugins.aihc.signing import Credentials, canonical_query, encoded, signed_headers
+from glaunch_plugins.aihc.wording import one_line
+
+T = TypeVar("T")
+_ENDPOINT = re.compile(r"(?:(https?)://)?([a-z0-9_-]+(?:\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(?::(\d{1,5}))?/?")
+_RETRIES = 3
+
+
+def base_url(endpoint: str) -> str:
+    """`SCHEME://HOST[:PORT]`, over HTTPS unless the endpoint says otherwise."""
+    parts = _ENDPOINT.fullmatch(endpoint.strip().lower())
+    if not parts or int(parts[3] or 0) > 65535:
+        raise glaunch.UsageError(
+            f"{endpoint.rpartition('@')[2][:100]!r} is no endpoint. Give a host, such as aihc.bj.baidubce.com, "
+            "with no login or path."
+        )
+    scheme = parts[1] or "https"
+    is_default = parts[3] in (None, "443" if scheme == "https" else "80")
+    return f"{scheme}://{parts[2]}" + ("" if is_default else f":{parts[3]}")
+
+
+class Transport:
+    def __init__(
+        self, service: str, url: str, credentials: Credentials, timeout: float, pause: float
+    ) -> None:
+        """`pause` is the seconds before the first retry. Each further one waits twice as long."""
+        self._service, self._url, self._credentials = service, url, credentials
+        self._timeout, self._pause = timeout, pause
+        self._session = requests.Session()
+        self._session.headers["user-agent"] = f"glaunch/{glaunch.__version__}"
+        # With no auth of its own, requests would replace the signature by a login from ~/.netrc.
+        self._session.auth = lambda request: request
+        # Looked up once: requests would go through every variable again for each request.
+        environment = self._session.merge_environment_settings(url, {}, None, None, None)
+        self._session.proxies, self._session.verify = dict(environment["proxies"]), environment["verify"]
+        self._session.trust_env = False
+
+    def send(
+        self,
+        action: str,
+        method: str,
+        path: str,
+        query: Mapping[str, str],
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        *,
+        stream: bool = False,
+    ) -> requests.Response:
+        """One attempt. `action` is for the error's message."""
+        signature = signed_headers(self._credentials, method, urlsplit(self._url).netloc, path, query)
+        try:
+            reply = self._session.request(
+                method,
+                f"{self._url}{encoded(path, keep='/')}?{canonical_query(query)}".removesuffix("?"),
+                headers={**headers, **signature},
+                # As a file, a large body is sent in blocks, and the timeout holds for each and not for all.
+                data=BytesIO(body) if body else None,
+                timeout=self._timeout,
+                allow_redirects=False,  # The token would follow a redirect to any host.
+                stream=stream,
+            )
+        except OSError as error:
+            raise self.unanswered(action, error) from None
+        if reply.status_code >= 300:
+            raise self.refused(action, reply)
+        return reply
+
+    def document(self, action: str, reply: requests.Response) -> dict[str, Any]:
+        if (found := json_object(reply)) is None:
+            raise self.refused(action, reply)
+        return found
+
+    def refused(self, action: str, reply: requests.Response) -> AihcError:
+        return refusal(self._service, action, reply, self._credentials.secrets)
+
+    def unanswered(self, action: str, error: OSError) -> AihcError:
+        causes: list[BaseException] = [error]
+        while cause := causes[-1].__cause__ or causes[-1].__context__:
+            causes.append(cause)
+        kinds = {type(cause).__name__ for cause in causes}
+        is_untrusted = "SSLCertVerificationError" in kinds
+        never_sent = is_untrusted or bool(
+            kinds & {"ConnectTimeout", "NewConnectionError", "NameResolutionError"}
+        )
+        why = getattr(causes[-1], "strerror", None) or causes[-1]
+        if isinstance(error, requests.Timeout):
+            why = f"nothing came in {self._timeout:g} s"
+        return AihcError(
+            f"{self._service} at {self._url} did not answer {action}: {one_line(why)}. "
+            "Check the network, and the region or endpoint.",
+            is_transient=not is_untrusted,
+            may_have_acted=not never_sent,
+        )
+
+    def retried(self, request: Callable[[], T]) -> T:
+        """For requests that do no harm when they arrive twice."""
+        for attempt in range(_RETRIES):
+            try:
+                return request()
+            except AihcError as error:
+                if not error.is_transient:
+                    raise
+            time.sleep(self._pause * 2**attempt)
+        return request()

@@ -1,0 +1,66 @@
+"""Reading the small files that users write: the official CLI's config, and a job's request."""
+
+import io
+import json
+from typing import Any
+
+import glaunch
+
+_LARGEST = 1 << 20
+
+
+def read_text(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST + 1)
+        if len(data) > _LARGEST:
+            raise glaunch.UsageError(f"{path} is larger than {_LARGEST >> 20} MB. Is it the right file?")
+        return "\n".join(data.decode(json.detect_encoding(data)).replace("\r\n", "\r").split("\r")).rstrip(
+            "\x1a"
+        )
+    except OSError as error:
+        raise glaunch.UsageError(f"cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise glaunch.UsageError(f"{path} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
+
+
+def read_yaml(path: str, content: str, *, keep_text: bool = False) -> Any:
+    """With `keep_text`, a key of digits alone does not become a number."""
+    import yaml
+
+    try:
+        return yaml.load(content, yaml.BaseLoader if keep_text else yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        # The parser's own message quotes the line, which may hold a secret.
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise glaunch.UsageError(
+            f"{where}: this is not valid YAML. Check its quotes and indentation."
+        ) from None
+
+
+def read_request(path: str) -> dict[str, Any]:
+    content = read_text(path)
+    try:
+        found = (
+            json.loads(content) if content.lstrip().startswith("{") else _as_json(read_yaml(path, content))
+        )
+    except json.JSONDecodeError as error:
+        raise glaunch.UsageError(
+            f"{path}, line {error.lineno}: this is not valid JSON. {error.msg}."
+        ) from None
+    except (ValueError, TypeError, RecursionError):
+        found = None
+    if not isinstance(found, dict):
+        raise glaunch.UsageError(f"{path} holds no request. It needs a table with name, command and jobSpec.")
+    return found
+
+
+def _as_json(value: object) -> Any:
+    """YAML has values that JSON lacks, such as dates, and its aliases can make a small file endless."""
+    written = io.StringIO()
+    for part in json.JSONEncoder(default=str).iterencode(value):
+        written.write(part)
+        if written.tell() > _LARGEST:
+            raise ValueError("too large")
+    return json.loads(written.getvalue())

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+
+from aihc.command_line import configure, run_here
+from aihc.stand_in import KEY_ID, SECRET_KEY, StandIn
+from aihc.stand_in_api import POOL, QUEUE
+from glaunch_plugins.aihc import Client, Credentials
+
+
+@pytest.fixture(autouse=True)
+def _no_real_account(monkeypatch, tmp_path):
+    """Tests in this process see neither the developer's keys nor a proxy."""
+    for name in list(os.environ):
+        if name.startswith(("BCE_", "GLAUNCH_", "XDG_", "PET_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def cloud(tmp_path):
+    stand_in = StandIn(tmp_path)
+    yield stand_in
+    stand_in.close()
+
+
+@pytest.fixture
+def client(cloud):
+    return Client(cloud.url, Credentials(KEY_ID, SECRET_KEY), pool=POOL, queue=QUEUE, pause=0.0005)
+
+
+@pytest.fixture
+def cli(project, cloud, monkeypatch, capfdbinary):
+    """Runs `glaunch WORDS` in this process, in a project that is set up for the stand-in."""
+    configure(project, cloud)
+    return lambda *words, **env: run_here(project, monkeypatch, capfdbinary, words, env)

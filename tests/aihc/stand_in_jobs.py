@@ -1,0 +1,190 @@
+"""The stand-in's jobs. A test moves one along by hand, or its pods run as processes."""
+
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from support.project import free_port
+
+FINAL = ("Succeeded", "Failed", "ManualTermination", "Stopped")
+_GRACE = 30
+
+
+def _stamp(when, form="%Y-%m-%dT%H:%M:%SZ"):
+    return time.strftime(form, time.gmtime(when)) if when else ""
+
+
+def _expanded(text, variables):
+    """What Kubernetes does to a container's command and variables."""
+    return re.sub(
+        r"\$\$|\$\((\w+)\)", lambda found: variables.get(found[1], found[0]) if found[1] else "$", text
+    )
+
+
+class _Eventful:
+    def event(self, reason, message, type="Warning"):
+        stamp = _stamp(now := time.time(), "%Y-%m-%d %H:%M:%S +0000 UTC")
+        times = {"firstTimestamp": stamp, "lastTimestamp": stamp}
+        self.events.append((now, {"type": type, "reason": reason, "message": message, "count": 1, **times}))
+
+
+class Pod(_Eventful):
+    def __init__(self, stem, rank, status):
+        self.name = f"{stem}-worker-{rank - 1}" if rank else f"{stem}-master-0"
+        self.rank, self.status, self.node = rank, status, f"192.0.2.{rank + 1}"
+        self.uid, self.restarts, self.reason = str(uuid.uuid4()), 0, ""
+        self.lines, self.events = [], []
+        self.marker_key = "m0"
+        self.process = None
+
+    def say(self, *lines):
+        now = time.time()
+        self.lines.extend([(now, line) for line in lines])
+
+    def described(self):
+        return {
+            "name": self.name,
+            "status": self.status,
+            "replicaType": "worker" if self.rank else "master",
+            "PodIP": "127.0.0.1",
+            "nodeName": self.node,
+            "uid": self.uid,
+            "restartCount": self.restarts,
+            "reason": self.reason,
+        }
+
+
+class Job(_Eventful):
+    def __init__(self, job_id, pool, queue, body):
+        self.id, self.pool, self.queue, self.body, self.name = job_id, pool, queue, body, body["name"]
+        self.created, self.finished = time.time(), None
+        self.pods, self.history, self.events, self.timeline = [], [], [], []
+        self.is_deleted, self.hidden_for = False, 0
+        self.lock = threading.RLock()
+        self._runner = None
+        self.become("Created")
+
+    def become(self, status, message="", pods=None):
+        with self.lock:
+            self.status, self.finished = status, time.time() if status in FINAL else None
+            self.timeline.append(
+                {"conditionType": status, "conditionMessage": message, "time": _stamp(time.time())}
+            )
+            for pod in self.pods if pods else ():
+                pod.status = pods
+
+    def schedule(self, status="Running", stem=None):
+        with self.lock:
+            self.history += self.pods
+            self.pods = [
+                Pod(stem or self.id, rank, status) for rank in range(self.body["jobSpec"]["replicas"])
+            ]
+            self.become("Running" if status == "Running" else "Scheduled")
+        return self.pods
+
+    def described(self, with_pods):
+        cards = [
+            item["quantity"] for item in self.body["jobSpec"].get("resources", []) if "/" in item["name"]
+        ]
+        fields = {
+            **{key: self.body.get(key) for key in ("name", "command", "jobSpec", "labels", "datasources")},
+            "jobId": self.id,
+            "status": self.status,
+            "resourcePoolId": self.pool,
+            "queue": self.queue,
+            "priority": self.body.get("priority", "normal"),
+            "createdAt": _stamp(self.created),
+            "finishedAt": _stamp(self.finished),
+            "enableFaultTolerance": bool(self.body.get("faultTolerance")),
+            "gpuCount": sum(cards) * self.body["jobSpec"]["replicas"],
+            "jobTimeLine": list(self.timeline),
+        }
+        if with_pods:
+            fields["pods"] = [pod.described() for pod in reversed(self.pods)] or None
+            fields["historyPods"] = [pod.described() for pod in self.history]
+        return fields
+
+    def stop(self):
+        if self._runner:
+            self.become("Stopping")
+            self._signal(signal.SIGTERM)
+        else:
+            self.become("ManualTermination", pods="Failed")
+
+    def run(self, image, root, buckets):
+        """Start every pod's command. A mount is a link, so a test must mount inside its own folder."""
+        for source in self.body.get("datasources", []):
+            mount = Path(source["mountPath"])
+            assert mount.is_relative_to(root), mount
+            target = (
+                buckets / source["sourcePath"].strip("/") if source["type"] == "bos" else source["sourcePath"]
+            )
+            mount.unlink(missing_ok=True)
+            mount.symlink_to(target)
+        port = free_port()
+        with self.lock:
+            for pod in self.schedule(stem=self.name):
+                (scratch := root / "pods" / pod.name).mkdir(parents=True)
+                pod.process = self._start(pod, {"HOME": str(scratch), "TMPDIR": str(scratch), **image}, port)
+            self._runner = threading.Thread(target=self._watch, daemon=True)
+            self._runner.start()
+
+    def _start(self, pod, variables, port):
+        for item in self.body["jobSpec"].get("envs", []):
+            variables[item["name"]] = _expanded(item["value"], variables)
+        variables |= {
+            "AIHC_JOB_NAME": self.name,
+            "RANK": str(pod.rank),
+            "WORLD_SIZE": str(len(self.pods)),
+            "PET_NNODES": str(len(self.pods)),
+            "PET_MAX_RESTARTS": "0",
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+        }
+        return subprocess.Popen(
+            ["/bin/bash", "-c", _expanded(self.body["command"], variables)],
+            cwd=variables.get("WORKDIR", variables["HOME"]),
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def _watch(self):
+        def collect(pod):
+            with pod.process:
+                for line in pod.process.stdout:
+                    pod.say(line.decode(errors="replace").removesuffix("\n"))
+            with self.lock:
+                pod.status = "Failed" if pod.process.returncode else "Succeed"
+                if pod.process.returncode and self.status == "Running":
+                    self.become("Abnormal")
+
+        readers = [threading.Thread(target=collect, args=(pod,), daemon=True) for pod in self.pods]
+        for reader in readers:
+            reader.start()
+        for reader in readers:
+            reader.join()
+        with self.lock:
+            self.become({"Stopping": "ManualTermination", "Abnormal": "Failed"}.get(self.status, "Succeeded"))
+
+    def _signal(self, number):
+        """As in a container, only the first process gets it."""
+        for pod in self.pods:
+            pod.process.send_signal(number)
+
+    def close(self):
+        if self._runner:
+            self._signal(signal.SIGTERM)
+            self._runner.join(_GRACE)
+            for pod in self.pods:
+                if pod.process.poll() is None:
+                    with suppress(ProcessLookupError):
+                        os.killpg(pod.process.pid, signal.SIGKILL)

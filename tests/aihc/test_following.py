@@ -1,0 +1,226 @@
+import time
+from collections import defaultdict
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from aihc.stand_in import Fault
+from glaunch_plugins.aihc import AihcError, LogPage, following
+from glaunch_plugins.aihc.following import Follower
+from glaunch_plugins.aihc.pod_log import PodLog
+
+
+class Clock:
+    """Time passes only while the follower sleeps, and a script's next step happens then."""
+
+    def __init__(self):
+        self.now, self.script, self.wakes = 1.0, iter(()), 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def time(self):
+        return time.time()
+
+    def sleep(self, seconds):
+        self.now += seconds
+        assert self.now < 10_000, "the following never ends"
+        while seconds and self.wakes <= self.now:
+            self.wakes += next(self.script, float("inf"))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(following, "time", made := Clock())
+    return made
+
+
+@pytest.fixture
+def follow(client, clock):
+    def run(job, script=(), outage_limit=100):
+        """`script` changes the job, and yields the seconds until its next step."""
+        clock.script, clock.wakes = iter(script), clock.now
+        run.follower = Follower(client, job.id, poll=1, outage_limit=outage_limit)
+        by_node = defaultdict(list)
+        for pod, lines in run.follower.follow():
+            by_node[pod.node_rank] += lines
+        return dict(by_node)
+
+    return run
+
+
+def ended(node, code, at=1):
+    return f"glaunch: node {node} exited with code {code} at {at}"
+
+
+def drain(log):
+    lines = log.read()
+    while log.has_more:
+        lines += log.read()
+    return lines
+
+
+@given(
+    bursts=st.lists(st.lists(st.sampled_from(["", "a", "b"]), max_size=7), max_size=6),
+    sizes=st.lists(st.integers(1, 5), min_size=1, max_size=4),
+    last_marker=st.sampled_from(["empty", "same", "tail"]),
+    restarts=st.sets(st.integers(0, 5)),
+)
+def test_each_line_comes_once_however_the_pages_fall(bursts, sizes, last_marker, restarts):
+    written, read, asked = [], [], []
+
+    def fetch(marker):
+        asked.append(marker)
+        first = int(marker or 0)
+        page = written[first : first + sizes[len(asked) % len(sizes)]]
+        end = str(first + len(page))
+        last = {"empty": None, "same": marker, "tail": end}[last_marker]
+        return LogPage(lines=page, next_marker=end if first + len(page) < len(written) else last)
+
+    log = PodLog(fetch)
+    for index, burst in enumerate(bursts):
+        written += burst
+        if index in restarts:
+            log.restarted()
+        read += drain(log)
+        assert read == written
+
+
+def test_a_log_that_lags_loses_its_head_or_gives_half_a_line():
+    held = [f"line {number}" for number in range(50)]
+    log = PodLog(lambda marker: LogPage(lines=list(held), next_marker=None))
+    assert drain(log) == held
+    whole, held[:] = list(held), held[:10]
+    assert drain(log) == []
+    held[:] = [*whole[5:], "new", "half a"]
+    assert drain(log) == ["new", "half a"]
+    held[-1:] = ["half a line", "more"]
+    assert drain(log) == [" line", "more"]
+    log.restarted()
+    assert drain(log) == []
+
+
+@pytest.mark.parametrize("last_marker", ["empty", "same", "tail"])
+def test_all_pods_are_followed_to_their_last_line(cloud, follow, last_marker, capsys):
+    cloud.api.log_page, cloud.api.last_marker = 4, last_marker
+    job = cloud.api.add(pods=10)
+
+    def script():
+        pods = job.schedule()
+        for _ in range(2):
+            for pod in pods:
+                pod.say(*["same"] * 5)
+            yield 2
+        pods[3].marker_key = "expired"
+        job.become("Succeeded", pods="Succeed")
+        yield 3  # The last lines reach the log service after the job's end.
+        for pod in pods:
+            pod.say("last", ended(pod.rank, 0))
+
+    assert follow(job, script()) == {rank: [*["same"] * 10, "last", ended(rank, 0)] for rank in range(10)}
+    assert capsys.readouterr().err.splitlines() == [
+        f"glaunch: job {job.id} {state}." for state in ("is queued", "is running", "succeeded")
+    ]
+
+
+@pytest.mark.parametrize("how", ["log goes on", "log starts anew", "new uid", "new name"])
+def test_a_restart_loses_and_repeats_nothing(cloud, follow, how):
+    cloud.api.log_page = 3
+    job = cloud.api.add(faultTolerance=True)
+    first = ["banner", "glaunch: node 0 started at 1", "step", "step", ended(0, 9)]
+    second = ["banner", "glaunch: node 0 started at 2", "step", "step", "step", "step"]
+
+    def script():
+        [pod] = job.schedule()
+        pod.say(*first)
+        yield 4
+        job.become("Failed", pods="Failed")  # Fault tolerance is about to take it back.
+        yield 2
+        if how == "new name":
+            [pod] = job.schedule(stem="again")
+        elif how != "log goes on":
+            pod.lines.clear()
+        pod.uid, pod.restarts = ("other", 0) if how == "new uid" else (pod.uid, 1)
+        job.become("Running", pods="Running")
+        pod.say(*second)
+        yield 5
+        job.become("Succeeded", pods="Succeeded")
+
+    assert follow(job, script()) == {0: first + second}
+    assert follow.follower.exit_codes == []
+
+
+def test_why_it_waits_is_said_once_as_it_happens(cloud, follow, capsys):
+    job = cloud.api.add(pods=12)
+
+    def script():
+        job.event("Unschedulable", "queue resource quota insufficient", "Normal")
+        job.event("SuccessfulCreatePod", "created", "Normal")
+        yield 30
+        assert "quota" in (said := capsys.readouterr().err)
+        assert said.count("\n") == 2
+        for pod in job.schedule("Pending"):
+            pod.event("Failed", f"cannot pull the image for {pod.name}\x1b[2J")
+        job.pods[11].event("Evicted", "disk pressure")
+        yield 60
+        job.stop()
+
+    assert follow(job, script()) == {}
+    assert capsys.readouterr().err.splitlines()[:3] == [
+        f"glaunch: job {job.id} has its nodes.",
+        f"glaunch: warning: node 0: Failed: cannot pull the image for {job.pods[0].name}[2J.",
+        "glaunch: warning: node 11: Evicted: disk pressure.",
+    ]
+
+
+def test_an_outage_does_not_end_the_following(cloud, follow, capsys):
+    job = cloud.api.add()
+    [pod] = job.schedule()
+
+    def script():
+        pod.say("before")
+        yield 3
+        cloud.outage = Fault(502, b"<html>")
+        pod.say("during", ended(0, 0))
+        job.become("Succeeded")
+        yield 50
+        cloud.outage = None
+
+    assert follow(job, script()) == {0: ["before", "during", ended(0, 0)]}
+    said = capsys.readouterr().err
+    assert (said.count("Trying again for up to 100 s"), said.count("answers again")) == (1, 1)
+    cloud.outage = Fault(None)
+    with pytest.raises(AihcError, match="did not answer"):
+        follow(job, outage_limit=5)
+
+
+def test_a_log_that_cannot_be_read_is_admitted_and_spares_the_others(cloud, follow, capsys):
+    job = cloud.api.add()
+    job.schedule()[0].say("unread")
+    job.become("Succeeded", pods="Succeed")
+    cloud.fail("DescribeJobLogs", *[Fault(403)] * 100)
+    assert follow(job) == {}
+    assert f"some of the log of {job.pods[0].name} may be missing" in capsys.readouterr().err
+
+
+def test_requests_back_off_for_what_is_quiet_only(cloud, follow, clock):
+    job = cloud.api.add(pods=2)
+    talker, silent = job.schedule()
+    asked = defaultdict(list)
+    for action in ("DescribeJob", "DescribeJobLogs"):
+        cloud.before[action].append(lambda request: asked[request.json.get("podName")].append(clock.now))
+
+    def script():
+        for step in range(80):
+            talker.say(str(step))
+            yield 1
+        job.become("Succeeded")
+
+    assert len(follow(job, script())[0]) == 80
+    pauses = {name: [b - a for a, b in pairwise(times) if b < 80] for name, times in asked.items()}
+    assert max(pauses[talker.name]) <= 1.5
+    for quiet in (pauses[silent.name], pauses[None]):
+        assert quiet == sorted(quiet)
+        assert quiet[-1] == 16
