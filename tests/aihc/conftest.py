@@ -1,4 +1,5 @@
 import os
+import venv
 
 import pytest
 
@@ -34,3 +35,23 @@ def cli(project, cloud, monkeypatch, capfdbinary):
     """Runs `glaunch WORDS` in this process, in a project that is set up for the stand-in."""
     configure(project, cloud)
     return lambda *words, **env: run_here(project, monkeypatch, capfdbinary, words, env)
+
+
+@pytest.fixture(scope="session")
+def bare_python(tmp_path_factory):
+    """The folder of a Python that has nothing installed, and so no glaunch."""
+    venv.create(folder := tmp_path_factory.mktemp("bare"), symlinks=True)
+    return folder / "bin"
+
+
+@pytest.fixture
+def image(project, cloud, bare_python):
+    """The variables of the image `bare:1`, whose pods really run."""
+    cloud.api.images["bare:1"] = {
+        "PATH": f"{bare_python}:/usr/bin:/bin",
+        "LANG": "C.UTF-8",
+        "TEST_PROJECT": str(project.base),
+    }
+    yield cloud.api.images["bare:1"]
+    for job in cloud.jobs:
+        job.close()

@@ -149,7 +149,7 @@ def test_a_restart_loses_and_repeats_nothing(cloud, follow, how):
         job.become("Succeeded", pods="Succeeded")
 
     assert follow(job, script()) == {0: first + second}
-    assert follow.follower.exit_codes == []
+    assert follow.follower.endings == []
 
 
 def test_why_it_waits_is_said_once_as_it_happens(cloud, follow, capsys):

@@ -21,6 +21,13 @@ def glaunch_settings() -> type[Settings]:
 
 
 @glaunch.hookimpl
+def glaunch_provider(settings: Settings) -> glaunch.Provider:
+    from glaunch_plugins.aihc.provider import AihcProvider
+
+    return AihcProvider(settings)
+
+
+@glaunch.hookimpl
 def glaunch_command(settings: Settings) -> "click.Command":
     from glaunch_plugins.aihc.commands import group
 

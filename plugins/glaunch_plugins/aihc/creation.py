@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from glaunch_plugins.aihc.client import Client
 
 _ATTEMPTS = 3
-# A new job may take a while to be listed. These are multiples of the client's pause: 31 s by default.
-_SEARCH_AFTER = (1, 2, 4, 8, 16, 31)
+# A new job may take a while to be listed. These are multiples of the client's pause: about 30 s in all.
+_SEARCH_AFTER = (1, 2, 4, 8, 16, 32)
 
 
 def jobs_named(client: "Client", name: str) -> list[Job]:
@@ -37,7 +37,12 @@ def await_listing(client: "Client", name: str) -> Job | None:
 
 def create_once(client: "Client", name: str, send: Callable[[], str]) -> str:
     """`send` makes one request and gives the job's id."""
-    if taken := jobs_named(client, name):
+    try:
+        taken = jobs_named(client, name)
+    except AihcError as error:
+        error.may_have_acted = False
+        raise
+    if taken:
         raise glaunch.UsageError(
             f"the queue already has a job named {name}: {taken[0].id}. Choose another name: only by a name of "
             "its own can a job be found when AIHC's answer is lost."

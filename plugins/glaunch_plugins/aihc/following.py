@@ -1,6 +1,5 @@
 """Following a job: its state, its events and the logs of all its pods."""
 
-import re
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -15,12 +14,11 @@ from glaunch_plugins.aihc.errors import AihcError
 from glaunch_plugins.aihc.models import Job, LogPage, Pod
 from glaunch_plugins.aihc.news import News
 from glaunch_plugins.aihc.pod_log import PodLog
+from glaunch_plugins.aihc.pod_output import OWN_LINE, Ending, ending_in
 
 T = TypeVar("T")
 Lines = tuple[Pod, list[str]]
 
-# What pod_start.py prints around a node's output.
-_OWN_LINE = re.compile(r"glaunch: node \d+ (?:started at .*|exited with code (\d{1,3})(?: at ([\d.]+))?)")
 _AT_ONCE = 8
 _SLOWEST = 16
 """How many times longer than `poll` a pause can grow while nothing changes."""
@@ -50,8 +48,7 @@ class _WatchedPod:
         self.reading: Future[list[str]] | None = None
         """Kept here so that a page survives a Ctrl-C."""
         self.error: AihcError | None = None
-        self.exit: tuple[float, int] | None = None
-        """When its launcher ended, and with which code."""
+        self.ending: Ending | None = None
 
     @property
     def has_started(self) -> bool:
@@ -83,21 +80,29 @@ class Follower:
         wants: Callable[[Pod], bool] = lambda pod: True,
         narrowed_by: Mapping[str, Any] | None = None,
         is_new: bool = False,
+        is_quiet: bool = False,
     ) -> None:
         """`narrowed_by` goes to `Client.log_page`. A job that `is_new` may not be known to the service yet."""
         self._read_page = partial(client.log_page, job_id, **(narrowed_by or {}))
         self._client, self._job_id, self._wants = client, job_id, wants
         self._poll, self._outage_limit = poll, outage_limit
-        self._pace, self._news = _Pace(poll), News(job_id)
+        self._pace, self._news = _Pace(poll), News(job_id, is_quiet=is_quiet)
         self._pods: dict[str, _WatchedPod] = {}
         self._silent_since: float | None = None
         self._known_by = time.monotonic() + _NOT_YET_LISTED * poll * is_new
         self.job: Job | None = None
+        self.is_finished = False
+        """Whether `follow` has seen the job end, and made its last read."""
 
     @property
-    def exit_codes(self) -> list[int]:
-        """What the nodes have printed since their last start, the earliest end first."""
-        return [code for _, code in sorted(watched.exit for watched in self._latest() if watched.exit)]
+    def endings(self) -> list[Ending]:
+        """What the nodes have printed since their last start."""
+        return [watched.ending for watched in self._latest() if watched.ending]
+
+    @property
+    def unread(self) -> list[tuple[Pod, AihcError]]:
+        """The pods whose logs could not be read to their end."""
+        return [(w.pod, w.error) for w in self._latest() if w.error and w.has_started]
 
     def so_far(self) -> Iterator[Lines]:
         """What the logs hold now, pod by pod."""
@@ -106,7 +111,7 @@ class Follower:
             yield from self._drain([watched])
         self._admit_gaps()
 
-    def follow(self, *, deadline: float | None = None) -> Iterator[Lines]:
+    def follow(self, *, deadline: float | None = None, only_if_ended: bool = False) -> Iterator[Lines]:
         """Go on until the job has ended, or until `deadline` on the monotonic clock. It can be called again."""
         quiet_looks = looks_since_end = 0
         self._pace.due = 0
@@ -115,6 +120,8 @@ class Follower:
             if not is_answering or self.job is None:
                 _sleep_until(self._pace.due)
             elif not self.job.has_ended:
+                if only_if_ended:
+                    return
                 quiet_looks = looks_since_end = 0
                 yield from self._read(self._due())
                 paces = [watched.log_pace for watched in self._pods.values() if watched.has_started]
@@ -123,6 +130,7 @@ class Follower:
                 had_lines = yield from self._drain(list(self._pods.values()))
                 quiet_looks, looks_since_end = 0 if had_lines else quiet_looks + 1, looks_since_end + 1
                 if quiet_looks > _LAST_LOOKS or self._is_settled(self.job, looks_since_end):
+                    self.is_finished = True
                     self._admit_gaps()
                     return
                 self._pace.due = time.monotonic() + self._poll * 2 ** max(quiet_looks - 1, 0)
@@ -131,12 +139,12 @@ class Follower:
     def _is_settled(self, job: Job, looks: int) -> bool:
         """Logs lag behind the job's state, and fault tolerance may yet take a failure back."""
         started = [watched for watched in self._latest() if watched.has_started]
-        if any(watched.error for watched in started):
+        if self.unread:
             return False
         if job.finished and time.time() - job.finished > _LOGS_SETTLED_AFTER:
             return True
         may_restart = job.status == "Failed" and job.raw.get("enableFaultTolerance") and looks <= _LAST_LOOKS
-        return not may_restart and all(watched.exit for watched in started)
+        return not may_restart and all(watched.ending for watched in started)
 
     def _look(self) -> bool:
         try:
@@ -240,19 +248,15 @@ class Follower:
         watched.log_pace.done(with_news=bool(lines))
         if watched.log.has_more and not watched.error:
             watched.log_pace.due = 0
-        for own in filter(None, map(_OWN_LINE.fullmatch, lines)):
-            watched.exit = (float(own[2] or 0), int(own[1])) if own[1] else None
+        for own in filter(None, map(OWN_LINE.fullmatch, lines)):
+            watched.ending = ending_in(own)
             self._pace.hurry()
         return lines
 
     def _admit_gaps(self) -> None:
-        if unread := [watched for watched in self._latest() if watched.error and watched.has_started]:
-            others = f" and of {len(unread) - 1} more" if len(unread) > 1 else ""
-            glaunch.warn(f"some of the log of {unread[0].pod.name}{others} may be missing: {unread[0].error}")
-
-
-def is_own_line(line: str) -> bool:
-    return _OWN_LINE.fullmatch(line) is not None
+        if unread := self.unread:
+            (pod, error), others = unread[0], f" and of {len(unread) - 1} more" * (len(unread) > 1)
+            glaunch.warn(f"some of the log of {pod.name}{others} may be missing: {error}")
 
 
 def _replaced_first(pods: list[_WatchedPod]) -> list[_WatchedPod]:

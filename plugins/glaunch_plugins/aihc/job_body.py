@@ -49,6 +49,7 @@ def job_body(
     *,
     name: str,
     pods: int,
+    workers: int,
     command: str,
     variables: Mapping[str, str],
     mounts: Sequence[Json],
@@ -58,7 +59,7 @@ def job_body(
         "image": _image(settings),
         "imageConfig": login and {"username": login[0], "password": login[1]},
         "replicas": pods,
-        "resources": _resources(settings),
+        "resources": _resources(settings, workers),
         "enableRDMA": settings.rdma,
         "hostNetwork": settings.host_network,
         "envs": [{"name": key, "value": value} for key, value in variables.items()],
@@ -133,12 +134,12 @@ def _image(settings: Settings) -> str:
     return image
 
 
-def _resources(settings: Settings) -> list[Json]:
+def _resources(settings: Settings, workers: int) -> list[Json]:
     amounts = {"cpu": settings.cpus, "memory": settings.memory, "sharedMemory": settings.shared_memory}
     if settings.gpus and not settings.gpu:
         raise glaunch.UsageError(f"aihc.gpus needs aihc.gpu, the model. {advice('', GPU_MODELS)}")
     if settings.gpu and settings.gpus != 0:
-        amounts[_gpu_resource(settings.gpu)] = settings.gpus or 1
+        amounts[_gpu_resource(settings.gpu)] = settings.gpus or workers
     return [{"name": name, "quantity": amount} for name, amount in amounts.items() if amount]
 
 

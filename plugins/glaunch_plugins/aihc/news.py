@@ -1,7 +1,7 @@
 """Telling the user what has changed about a job, each thing once."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import glaunch
 from glaunch_plugins.aihc.errors import AihcError
@@ -28,8 +28,10 @@ _MOST_REMEMBERED = 4096
 class News:
     """Each method gives whether it had something to say."""
 
-    def __init__(self, job_id: str) -> None:
+    def __init__(self, job_id: str, *, is_quiet: bool) -> None:
         self._job_id = job_id
+        self._note: Callable[[str], None] = (lambda message: None) if is_quiet else glaunch.note
+        self._warn: Callable[[str], None] = (lambda message: None) if is_quiet else glaunch.warn
         self._status = ""
         self._pods: dict[str, Pod] = {}
         self._told: dict[int, None] = {}
@@ -39,13 +41,13 @@ class News:
         if has_news:
             self._status = job.status
             state = _STATES.get(job.status, f"is in the state {one_line(job.status)}")
-            glaunch.note(f"job {self._job_id} {state}{_explanation(job)}.")
+            self._note(f"job {self._job_id} {state}{_explanation(job)}.")
         for pod in job.pods:
             before, self._pods[pod.name] = self._pods.get(pod.name), pod
             if before and before.uid and (before.uid, before.restart_count) != (pod.uid, pod.restart_count):
-                glaunch.note(f"{_called(pod)} was restarted.")
+                self._note(f"{_called(pod)} was restarted.")
             if pod.reason and pod.status != "Succeeded" and self._is_new(pod.status, pod.reason):
-                glaunch.warn(f"{_called(pod)} is {one_line(pod.status).lower()}: {one_line(pod.reason)}.")
+                self._warn(f"{_called(pod)} is {one_line(pod.status).lower()}: {one_line(pod.reason)}.")
             has_news |= before is None or before.status != pod.status
         return has_news
 
@@ -58,12 +60,12 @@ class News:
             if is_trouble and self._is_new(event.reason, message):
                 has_news = True
                 about = _called(pod) if pod else f"job {self._job_id}"
-                glaunch.warn(f"{about}: {one_line(event.reason)}: {one_line(event.message)}.")
+                self._warn(f"{about}: {one_line(event.reason)}: {one_line(event.message)}.")
         return has_news
 
     def of_unreadable_log(self, pod: Pod, error: AihcError) -> None:
         if self._is_new("log", str(error.code)):
-            glaunch.warn(f"cannot read the log of {_called(pod)}: {error}")
+            self._warn(f"cannot read the log of {_called(pod)}: {error}")
 
     def _is_new(self, *parts: str) -> bool:
         is_new = self._told.pop(key := hash(parts), True) is True

@@ -18,7 +18,11 @@ class Settings:
     image_username: str | None = None
     image_password: str | None = field(default=None, repr=False)
     code: str | None = None
-    runtime: str | None = None
+    workdir: str | None = None
+    bucket: str | None = None
+    bucket_mount: str = "/glaunch"
+    records: str | None = None
+    runtime: Literal["shipped", "image"] = "shipped"
     python: str = "python3"
     setup: str | None = None
 

@@ -15,9 +15,7 @@ def read_text(path: str) -> str:
             data = file.read(_LARGEST + 1)
         if len(data) > _LARGEST:
             raise glaunch.UsageError(f"{path} is larger than {_LARGEST >> 20} MB. Is it the right file?")
-        return "\n".join(data.decode(json.detect_encoding(data)).replace("\r\n", "\r").split("\r")).rstrip(
-            "\x1a"
-        )
+        return glaunch.decoded(data).encode().decode()  # What was not UTF-8 cannot be encoded.
     except OSError as error:
         raise glaunch.UsageError(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeError:

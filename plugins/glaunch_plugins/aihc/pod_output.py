@@ -1,0 +1,121 @@
+"""What the pods of a glaunch job print: the workers' marked lines, glaunch's messages, and how a node ended."""
+
+import json
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+import glaunch
+from glaunch_plugins.aihc.models import STOPPED
+
+LINE_MARK = "[{rank} {stream}] "
+OWN_LINE = re.compile(
+    r"glaunch: node \d+ (?:started at \S+|exited with code (\d{1,3}) at (\d+\.?\d*)(?: (.*))?)"
+)
+"""What pod_start.py prints around a node's output."""
+_MARKED = re.compile(r"\[(\d{1,9}) (stdout|stderr)\](?: |$)")
+_COLOURS = (36, 33, 35, 32, 34)
+_MOST_REMEMBERED = 1000
+_TERMINATED = 143
+
+
+class Ending(NamedTuple):
+    time: float
+    exit_code: int
+    details: str
+    """The node's outcome as JSON, if its launcher got as far as having one."""
+
+
+def ending_in(own_line: "re.Match[str]") -> Ending | None:
+    return Ending(float(own_line[2]), int(own_line[1]), own_line[3] or "") if own_line[1] else None
+
+
+def outcome_of(run_id: str, status: str, endings: Sequence[Ending]) -> glaunch.Outcome:
+    """The node that failed first decides. The job's own status counts where no node has said that it failed."""
+    ending = min(endings, key=lambda ending: (ending.exit_code == 0, ending.time), default=None)
+    code = ending.exit_code if ending else 0
+    outcome = glaunch.Outcome(run_id=run_id, status="failed" if code else "succeeded", exit_code=code)
+    with suppress(ValueError, KeyError, TypeError):
+        said = json.loads(ending.details if ending else "")
+        failure = said["failure"] and glaunch.WorkerExit(**said["failure"])
+        outcome = replace(outcome, status=said["status"], attempts=said["attempts"], failure=failure)
+    if status in STOPPED:
+        return replace(outcome, status="stopped", exit_code=code or _TERMINATED)
+    if status != "Succeeded" and not code:
+        return replace(outcome, status="failed", exit_code=1)
+    return outcome
+
+
+class Transcript:
+    """Takes the pods' lines apart. Those of no worker go to standard error at once."""
+
+    def __init__(self, pods: int, world_size: int | None, ranks: Collection[int] | None = None) -> None:
+        self._pods, self._world_size, self._ranks = pods, world_size, ranks
+        self._starts: Counter[int | None] = Counter()
+        self._said_by: dict[str, int | None] = {}
+
+    def chunks(self, node: int | None, lines: Sequence[str]) -> Iterator[glaunch.LogChunk]:
+        marks = zip(map(_MARKED.match, lines), lines, strict=True)
+        for source, group in groupby(marks, key=lambda pair: pair[0] and pair[0].groups()):
+            if not source:
+                for _, line in group:
+                    self._take_unmarked(node, line)
+                continue
+            rank = int(source[0])
+            if not self._ranks or rank in self._ranks:
+                text = "".join(f"{line[mark.end() :]}\n" for mark, line in group if mark)
+                yield glaunch.LogChunk(
+                    rank=rank,
+                    stream=source[1],
+                    data=text.encode(errors="replace"),
+                    attempt=max(self._starts[node] - 1, 0),
+                    world_size=self._world_size,
+                )
+
+    def _take_unmarked(self, node: int | None, line: str) -> None:
+        own = OWN_LINE.fullmatch(line)
+        self._starts[node] += bool(own and not own[1])
+        if own or not line:
+            return
+        if line.startswith(("glaunch: ", "  ")):
+            if len(self._said_by) > _MOST_REMEMBERED:
+                self._said_by.clear()
+            if self._said_by.setdefault(line, node) != node:
+                return  # What the nodes say alike is said once.
+        elif self._pods > 1:
+            line = f"node {node}: {line}"
+        with suppress(OSError):
+            print(line, file=sys.stderr, flush=True)
+
+
+class Screen:
+    """Shows the workers' output as a local run does: with each line's rank on a terminal, and bare in a pipe."""
+
+    def __init__(self, job: glaunch.Job, world_size: int | None) -> None:
+        self._has_prefix = world_size != 1 and not job.tee
+        self._width = len(str((world_size or 1) - 1))
+        self._closed: set[int] = set()
+
+    def show(self, chunk: glaunch.LogChunk) -> None:
+        fd, data = 1 if chunk.stream == "stdout" else 2, chunk.data
+        if self._has_prefix and os.isatty(fd):
+            prefix = f"[{chunk.rank:>{self._width}}] ".encode()
+            if not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+                prefix = b"\x1b[0;%dm%s\x1b[0m" % (_COLOURS[chunk.rank % len(_COLOURS)], prefix)
+            # A progress bar goes back to the start of its line.
+            data = prefix + re.sub(rb"(\r\n|[\r\n])(?!\Z)", lambda end: end[0] + prefix, data)
+        try:
+            while data and fd not in self._closed:
+                data = data[os.write(fd, data) :]
+        except OSError as error:
+            self._closed.add(fd)
+            glaunch.warn(
+                f"cannot write to the {chunk.stream}: {error.strerror}. The job goes on; see glaunch logs and "
+                "glaunch stop."
+            )

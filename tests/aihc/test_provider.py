@@ -1,0 +1,307 @@
+"""The provider with jobs that the tests move along by hand."""
+
+import json
+import re
+import signal
+import threading
+from dataclasses import fields
+
+import pytest
+
+from aihc.command_line import configure
+from aihc.stand_in import SECRET_KEY, Fault
+from aihc.stand_in_api import POOL
+from aihc.stand_in_bos import BUCKET
+from glaunch_plugins.aihc.settings import Settings
+from support.project import ROOT, wait_for
+
+ON = ("--on", "aihc")
+PFS = {"type": "pfs", "name": "pfs-1", "mount_path": "/mnt/pfs"}
+
+
+@pytest.fixture
+def idle(project, cloud, cli):
+    """Sets the project up with an image whose jobs stay queued."""
+
+    def set_up(**more):
+        configure(project, cloud, **{"image": "idle:1", "code": "image", **more})
+
+    set_up()
+    project.script()
+    return set_up
+
+
+def when_looked_at(cloud, action):
+    """Do something to the newest job when it is first described."""
+
+    def once(request):
+        if cloud.jobs[-1].status == "Created":
+            action(cloud.jobs[-1])
+
+    cloud.before["DescribeJob"].append(once)
+
+
+def test_every_setting_reaches_the_request_and_a_dry_run_prints_it(project, cloud, cli, idle):
+    cfs = {"type": "CFS", "mountPath": "/cfs", "cfs-instance-id": "c-1", "options": {"cfs_mount_point": "m"}}
+    idle(
+        code=f"bos://{BUCKET}/runs/",
+        image_username="me",
+        image_password="short",
+        gpu="A800",
+        cpus=64,
+        memory=512,
+        shared_memory=32,
+        rdma=True,
+        host_network=False,
+        bccl=True,
+        priority="high",
+        labels={"team": "视觉"},
+        datasources=[PFS | {"read_only": True}, cfs],
+        fault_tolerance_args="--enable-replace=true",
+        retention="7d",
+        visible_to="creator",
+        tensorboard={"log_path": "/cfs/tb"},
+        alert={"instance_id": "i-1", "alert_items": ["jobFailed"], "for": "0m"},
+    )
+    words = (*ON, "--nnodes", 2, "--nproc-per-node", 8, "--name", "7B Warm_up", "train.py", "--lr", "3e-4")
+    dry = cli("--dry-run", "--json", *words).json["request"]
+    assert (cloud.received, project.state.exists()) == ([], False)
+    run = cli("--detach", *words).out.strip()
+    [body] = [request.json for request in cloud.sent("CreateJob")]
+    name = f"glaunch-7b-warm-up-{run}"
+    variables = body["jobSpec"].pop("envs")
+    assert body == {
+        "name": name,
+        "queue": "default",
+        "jobType": "PyTorchJob",
+        "command": """bash -c 'exec python3 -c "$GLAUNCH_POD_START" "$@"' glaunch train.py --lr 3e-4""",
+        "priority": "high",
+        "labels": [{"key": "team", "value": "视觉"}],
+        "datasources": [
+            {"type": "pfs", "name": "pfs-1", "mountPath": "/mnt/pfs", "options": {"readOnly": True}},
+            {
+                "type": "cfs",
+                "name": "",
+                "mountPath": "/cfs",
+                "options": {"cfsInstanceId": "c-1", "cfsMountPoint": "m"},
+            },
+            {
+                "type": "bos",
+                "name": "",
+                "sourcePath": f"{BUCKET}/runs/{name}",
+                "mountPath": "/glaunch",
+                "options": {"readOnly": False},
+            },
+        ],
+        "enableBccl": True,
+        "faultTolerance": True,
+        "faultToleranceArgs": "--enable-replace=true",
+        "retentionPeriod": "7d",
+        "visibleScope": 0,
+        "tensorboardConfig": {"enable": True, "logPath": "/cfs/tb"},
+        "alertConfig": {"instanceId": "i-1", "alertItems": ["jobFailed"], "for": "0m"},
+        "jobSpec": {
+            "image": "idle:1",
+            "imageConfig": {"username": "me", "password": "short"},
+            "replicas": 2,
+            "resources": [
+                {"name": "cpu", "quantity": 64},
+                {"name": "memory", "quantity": 512},
+                {"name": "sharedMemory", "quantity": 32},
+                {"name": "baidu.com/a800_80g_cgpu", "quantity": 8},
+            ],
+            "enableRDMA": True,
+            "hostNetwork": False,
+        },
+    }
+    assert cloud.buckets.keys == [f"runs/{name}/code.tar.gz", f"runs/{name}/runtime.tar.gz"]
+    assert [item["name"] for item in dry["body"]["jobSpec"].pop("envs")] == [
+        item["name"] for item in variables
+    ]
+    assert dry["body"].pop("labels") == {label["key"]: label["value"] for label in body.pop("labels")}
+    printed = json.dumps(dry["body"], sort_keys=True).replace(dry["body"]["name"], name)
+    assert printed == json.dumps(body, sort_keys=True).replace('"short"', '"***"')
+    assert '"short"' not in cli("show", run, "--json").out
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "said"),
+    [
+        ({"pool": None}, (), "no AIHC pool"),
+        ({"queue": None}, (), "no AIHC queue"),
+        ({"image": None}, (), "no image"),
+        ({"image": "127.0.0.1:5000/torch"}, (), "with the tag"),
+        ({"name": "My_Job"}, (), "aihc.name cannot be 'My_Job'"),
+        ({"priority": "urgent"}, (), "low, normal, high"),
+        ({"gpu": "a100"}, (), "a100_40g, a100_80g"),
+        ({"gpus": 8}, (), "needs aihc.gpu"),
+        ({"memory": -1}, (), "memory cannot be -1"),
+        ({"retention": "a week"}, (), "as in 30m"),
+        ({"bccl": True}, (), "needs aihc.rdma"),
+        ({"endpoint": None, "region": "bjj"}, ("--dry-run",), "Did you mean bj?"),
+        ({"code": "src"}, (), "bos://BUCKET/PREFIX"),
+        ({"code": "bos://A_b"}, (), "no BOS folder"),
+        ({"code": "/mnt/pfs2", "datasources": [PFS]}, (), "nothing in aihc.datasources is mounted there"),
+        ({"records": "/mnt/pfs/r", "datasources": [PFS | {"read_only": True}]}, (), "read-only"),
+        ({"datasources": [PFS | {"mountpath": "/x"}]}, (), "Did you mean mount_path?"),
+        ({"datasources": [{"type": "dataset", "mount_path": "/x"}]}, (), "needs id"),
+        ({"extra": {"jobSpec": {"replicas": 9}}}, (), "aihc.extra.jobSpec.replicas would replace"),
+        ({}, ("--profile",), "would vanish with the pods"),
+        ({}, ("--master-addr", "node0"), "--master-addr cannot hold"),
+        ({}, ("--env", "WANDB_API_KEY=abc"), "WANDB_API_KEY would be readable by everyone in the queue"),
+        ({}, ("--env", "INDEX=https://me:abc@localhost/"), "INDEX would be readable"),
+        ({}, ("--secret", "HOME"), "HOME would be readable"),
+        ({}, ("other.py", "--hf-token", "abc"), "--hf-token would be readable"),
+        ({"setup": "export HF_TOKEN=abc"}, (), "HF_TOKEN would be readable"),
+        ({"send_secrets": True}, ("--secret", "BCE_SECRET_ACCESS_KEY"), "never sends"),
+        ({}, ("other.py", "\udcff"), "not UTF-8"),
+        ({}, ("other.py", "x" * 200_000), "longer than 100,000 bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_named_before_anything_is_sent(cloud, cli, idle, settings, flags, said):
+    idle(**settings)
+    assert cli(*ON, *flags, "train.py").is_one_message(2, said)
+    assert cloud.received == []
+
+
+def test_keys_are_needed_only_for_a_real_run_and_are_never_uploaded(project, cloud, cli, idle):
+    idle(code=f"bos://{BUCKET}")
+    none = dict.fromkeys(cloud.keys, "")
+    assert "CreateJob" in cli(*ON, "--dry-run", "train.py", **none).out
+    assert cli(*ON, "train.py", **none).is_one_message(2, "no keys for AIHC")
+    project.write("keys.sh", f"export BCE_SECRET_ACCESS_KEY={SECRET_KEY}")
+    assert cli(*ON, "train.py").is_one_message(2, "keys.sh holds your secret key")
+    assert cloud.received == []
+
+
+def test_an_unlisted_gpu_only_warns_and_secrets_go_when_allowed(project, cloud, cli, idle):
+    idle(gpu="b200", send_secrets=True, extra={"jobSpec": {"hostNetwork": True}})
+    words = (
+        *ON,
+        "--secret",
+        "HF_TOKEN",
+        "--env",
+        "A_PASSWORD=pw1",
+        "train.py",
+        "--api-key=pw2",
+        "--eos-token",
+        "e",
+    )
+    dry = cli("--dry-run", *words, HF_TOKEN="pw3")
+    result = cli("--detach", *words, HF_TOKEN="pw3")
+    assert result.err.count("'b200' is no GPU model") == 1
+    spec = cloud.jobs[0].body["jobSpec"]
+    assert (spec["resources"], spec["hostNetwork"]) == (
+        [{"name": "baidu.com/b200_cgpu", "quantity": 1}],
+        True,
+    )
+    assert sorted(re.findall(r"\bpw\d\b", cloud.sent("CreateJob")[0].body.decode())) == ["pw1", "pw2", "pw3"]
+    printed = (
+        dry.out + cli("show", "last", "--json").out + cli("aihc", "describe", cloud.jobs[0].id, "--json").out
+    )
+    assert (re.findall(r"\bpw\d\b", printed), "--eos-token e" in dry.out) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("status", "codes", "expected"),
+    [
+        ("Succeeded", (), ("succeeded", 0)),
+        ("Failed", (), ("failed", 1)),
+        ("Failed", (0,), ("failed", 1)),
+        ("Failed", (125, 9), ("failed", 9)),
+        ("Succeeded", (5, 0), ("failed", 5)),
+        ("Stopped", (), ("stopped", 143)),
+        ("ManualTermination", (0, 0), ("stopped", 143)),
+    ],
+)
+def test_the_exit_code_is_that_of_the_node_that_failed_first(cloud, cli, idle, status, codes, expected):
+    def end(job):
+        for pod, code in zip(job.schedule(), codes, strict=False):
+            pod.say(f"glaunch: node {pod.rank} exited with code {code} at {100 - pod.rank}")
+        job.pods[0].say("[0 stdout] glaunch: node 0 exited with code 99 at 1")
+        job.become(status)
+
+    when_looked_at(cloud, end)
+    result = cli(*ON, "--nnodes", 2, "train.py")
+    assert (cli("show", "last", "--json").json["status"], result.code) == expected
+
+
+def test_a_queued_run_is_pending_until_it_is_stopped(project, cloud, cli, idle):
+    idle(bucket=f"bos://{BUCKET}")
+    run = cli(*ON, "--detach", "train.py").out.strip()
+    idle(queue="another")
+    assert cli("runs", "--json").json["runs"][0]["status"] == "pending"
+    assert (cli("logs", run).code, len(cloud.buckets.keys)) == (0, 1)
+    assert cli("logs", run, "--rank", 1).is_one_message(2, "no rank 1")
+    assert cli("fetch", run).is_one_message(2, "uploaded no code")
+    assert cli("stop", run).out == f"run {run} stopped\n"
+    assert (cloud.jobs[0].status, cloud.buckets.keys) == ("ManualTermination", [])
+    assert cli("stop", run).out == f"run {run} had ended: stopped\n"
+
+
+@pytest.mark.parametrize("action", ["PUT", "CreateJob"])
+def test_a_refusal_leaves_nothing_in_the_bucket(cloud, cli, idle, action):
+    idle(code=f"bos://{BUCKET}")
+    cloud.fail("PUT", Fault(200, b"", acts=True, headers=(("etag", "x"),)))
+    cloud.fail(action, Fault(403, b'{"code": "AccessDenied", "message": "no", "requestId": "r-1"}'))
+    result = cli(*ON, "train.py")
+    assert (result.code, "AccessDenied, request r-1" in result.err) == (125, True)
+    assert (cloud.buckets.keys, cloud.jobs) == ([], [])
+
+
+@pytest.mark.parametrize("action", ["CreateJob", "DescribeJob"])
+def test_a_job_that_glaunch_had_to_leave_can_still_be_stopped(cloud, cli, idle, action):
+    idle(outage_limit=0)
+    cloud.before[action].append(lambda request: setattr(cloud, "outage", Fault(503, acts=True)))
+    result = cli(*ON, "train.py")
+    assert (result.code, "glaunch stop" in result.err) == (125, True)
+    cloud.before.clear()
+    cloud.outage = None
+    assert cli("stop", "last", "--json").json["status"] == "stopped"
+    assert [job.status for job in cloud.jobs] == ["ManualTermination"]
+
+
+def test_a_signal_while_the_job_is_being_created_leaves_none(project, cloud, idle):
+    release = threading.Event()
+    cloud.before["CreateJob"].append(lambda request: release.wait(120))
+    cloud.before["DescribeJobs"].append(
+        lambda request: cloud.sent("CreateJob") and (release.set(), wait_for(lambda: cloud.jobs))
+    )
+    process = project.start(*ON, "train.py")
+    wait_for(lambda: cloud.sent("CreateJob"))
+    process.send_signal(signal.SIGTERM)
+    assert project.finish(process).code == 143
+    assert [job.status for job in cloud.jobs] == ["ManualTermination"]
+
+
+def test_a_list_of_files_cannot_write_outside_the_project(project, cloud, cli, idle):
+    def end(job):
+        file = {"size": 0, "mode": 0o644, "sha256": ""}
+        (folder := cloud.buckets.folder / BUCKET / job.name / "node-0").mkdir()
+        (folder / "files.json").write_text(
+            json.dumps({"files": {"code/absent": file, "code/../outside": file}})
+        )
+        job.become("Succeeded")
+
+    idle(code=f"bos://{BUCKET}")
+    when_looked_at(cloud, end)
+    result = cli(*ON, "train.py")
+    assert (result.code, "is damaged" in result.err, "does not hold" in result.err) == (0, True, True)
+    assert sorted(path.name for path in project.path.iterdir()) == [".git", "glaunch.toml", "train.py"]
+    assert (project.has("../outside"), len(cloud.buckets.keys)) == (False, 3)
+
+
+def test_the_manuals_examples_run_against_the_stand_in(project, cloud, cli):
+    page = (ROOT / "docs/aihc.md").read_text().replace("cce-example1", POOL)
+    blocks = dict(re.findall(r"<!-- .* -->\n```(\w+)\n((?s:.*?))```", page))
+    loopback = f'endpoint = "{cloud.url}"\nbos_endpoint = "{cloud.url}"\npoll = 0.002'
+    project.write("glaunch.toml", blocks["toml"].replace('region = "bj"', loopback))
+    project.script()
+    when_looked_at(cloud, lambda job: job.become("Succeeded"))
+    for line in blocks["sh"].splitlines():
+        assert cli(*line.split()[1:]).code == 0, line
+    assert cloud.jobs[0].body["command"] in page
+    listed = project.python(blocks["python"].replace("aihc.bj.baidubce.com", cloud.url))
+    assert listed.out.count("Succeeded") == 2, listed
+    assert [field.name for field in fields(Settings) if f"`{field.name}`" not in page] == []
