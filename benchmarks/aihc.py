@@ -115,7 +115,7 @@ def follow(folder: Path, lines: int, quiet_seconds: int) -> Figures:
 
 
 def main() -> None:
-    sys.path.append(str(ROOT / "tests"))
+    sys.path.insert(0, str(ROOT / "tests"))  # Before this file, which has the name of the stand-in's package.
     print(describe_machine())
     print_header(
         "Lines",

@@ -1,0 +1,1 @@
+"""A package, so that it comes before benchmarks/aihc.py on the tests' path."""
