@@ -1,3 +1,4 @@
+import threading
 import time
 from collections import defaultdict
 from itertools import pairwise
@@ -34,6 +35,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     monkeypatch.setattr(following, "time", made := Clock())
+    monkeypatch.setattr(following, "_SLOW_READ", 1000)  # It counts real time.
     return made
 
 
@@ -196,13 +198,27 @@ def test_an_outage_does_not_end_the_following(cloud, follow, capsys):
         follow(job, outage_limit=5)
 
 
-def test_a_log_that_cannot_be_read_is_admitted_and_spares_the_others(cloud, follow, capsys):
+def test_a_log_that_cannot_be_read_is_admitted(cloud, follow, capsys):
     job = cloud.api.add()
     job.schedule()[0].say("unread")
     job.become("Succeeded", pods="Succeed")
     cloud.fail("DescribeJobLogs", *[Fault(403)] * 100)
     assert follow(job) == {}
     assert f"some of the log of {job.pods[0].name} may be missing" in capsys.readouterr().err
+
+
+def test_a_pod_whose_log_hangs_does_not_hold_up_the_others(cloud, client):
+    job = cloud.api.add(pods=2)
+    hanging, other = job.schedule()
+    hanging.say("late")
+    other.say("prompt")
+    release = threading.Event()
+    cloud.before["DescribeJobLogs"].append(lambda r: r.json["podName"] == hanging.name and release.wait(120))
+    pages = Follower(client, job.id, poll=0.002, outage_limit=0).follow()
+    assert next(pages)[1] == ["prompt"]
+    release.set()
+    job.become("Succeeded")
+    assert [lines for _, lines in pages] == [["late"]]
 
 
 def test_requests_back_off_for_what_is_quiet_only(cloud, follow, clock):

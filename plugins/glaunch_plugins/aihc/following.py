@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from threading import Thread
@@ -22,6 +22,8 @@ Lines = tuple[Pod, list[str]]
 _AT_ONCE = 8
 _SLOWEST = 16
 """How many times longer than `poll` a pause can grow while nothing changes."""
+_SLOW_READ = 1
+"""How many times `poll` one pod's log may hold up those of the others."""
 _LAST_LOOKS = 3
 _LOGS_SETTLED_AFTER = 120
 _NOT_YET_LISTED = 30
@@ -46,17 +48,25 @@ class _WatchedPod:
         self.log = PodLog(lambda marker: read_page(pod.name, marker=marker))
         self.log_pace, self.event_pace = _Pace(poll), _Pace(poll)
         self.reading: Future[list[str]] | None = None
-        """Kept here so that a page survives a Ctrl-C."""
+        """Kept here so that a page survives a Ctrl-C, or a wait that was given up."""
         self.error: AihcError | None = None
         self.ending: Ending | None = None
+        self._has_restarted = False
 
     @property
     def has_started(self) -> bool:
         return self.pod.status not in ("Pending", "Starting")
 
+    def begin_reading(self) -> "Future[list[str]]":
+        if self._has_restarted:
+            self._has_restarted = False
+            self.log.restarted()
+        self.reading = _in_background(self.log.read)
+        return self.reading
+
     def update(self, pod: Pod, is_replaced: bool) -> None:
         if (pod.uid, pod.restart_count) != (self.pod.uid, self.pod.restart_count):
-            self.log.restarted()
+            self._has_restarted = True
         if (pod.uid, pod.restart_count, pod.status) != (
             self.pod.uid,
             self.pod.restart_count,
@@ -123,7 +133,7 @@ class Follower:
                 if only_if_ended:
                     return
                 quiet_looks = looks_since_end = 0
-                yield from self._read(self._due())
+                yield from self._read(self._due(), patience=self._poll * _SLOW_READ)
                 paces = [watched.log_pace for watched in self._pods.values() if watched.has_started]
                 _sleep_until(min(pace.due for pace in (self._pace, *paces)))
             else:
@@ -131,6 +141,7 @@ class Follower:
                 quiet_looks, looks_since_end = 0 if had_lines else quiet_looks + 1, looks_since_end + 1
                 if quiet_looks > _LAST_LOOKS or self._is_settled(self.job, looks_since_end):
                     self.is_finished = True
+                    self._news.of_job(self.job)
                     self._admit_gaps()
                     return
                 self._pace.due = time.monotonic() + self._poll * 2 ** max(quiet_looks - 1, 0)
@@ -157,7 +168,7 @@ class Follower:
             glaunch.note("AIHC answers again.")
         self._silent_since = None
         self._take(job)
-        has_news = self._news.of_job(job)
+        has_news = job.has_ended or self._news.of_job(job)  # Its end is told after its last lines.
         with suppress(AihcError):  # Events only explain, and the next look asks again.
             has_news |= self._news.of_events(self._client.job_events(self._job_id))
         self._look_at_troubled_pods(job)
@@ -223,15 +234,18 @@ class Follower:
             pods = [w for w in pods if w not in batch or (w.log.has_more and not w.error)]
         return had_lines
 
-    def _read(self, pods: Sequence[_WatchedPod]) -> Generator[Lines, None, bool]:
+    def _read(
+        self, pods: Sequence[_WatchedPod], patience: float | None = None
+    ) -> Generator[Lines, None, bool]:
         """One page of each. Only a few pages are in memory at a time."""
         had_lines = False
         for first in range(0, len(pods), _AT_ONCE):
             batch = pods[first : first + _AT_ONCE]
+            wait([watched.begin_reading() for watched in batch if not watched.reading], patience)
             for watched in batch:
-                watched.reading = watched.reading or _in_background(watched.log.read)
-            for watched in batch:
-                if lines := self._collect(watched):
+                if patience is not None and watched.reading and not watched.reading.done():
+                    watched.log_pace.done(with_news=True)
+                elif lines := self._collect(watched):
                     had_lines = True
                     yield watched.pod, lines
         return had_lines

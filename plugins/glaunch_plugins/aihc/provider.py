@@ -1,5 +1,6 @@
 """`--on aihc`: a PyTorchJob whose pods each run glaunch."""
 
+import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -118,7 +119,10 @@ class AihcProvider(glaunch.Provider):
                 f"run {run.id} has not ended, and its pods save their files only then. "
                 f"Wait with: glaunch logs -f {run.id}"
             )
-        return self._bring(run, globs)
+        fetched = self._bring(run, globs)
+        if os.path.isdir(f"{run.folder}/profile"):
+            glaunch.note(f"the traces are in the run's record. Read them with: glaunch analyze {run.id}")
+        return fetched
 
     def _upload(self, run: glaunch.Run) -> None:
         shipment = self._shipment
