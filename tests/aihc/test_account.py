@@ -9,7 +9,7 @@ from glaunch_plugins.aihc.settings import Settings
 
 YAML = "# 配置\nregion: gz\ncredentials:\n  accesskey: id\n  secretkey: 0012e3\ndefaultpool: cce-1\ndefaultqueue: q\n"
 INI = (
-    "[default]\naccess_id = id\naccess_key = 0012e3\nregion = cn-guangzhou\n\n"
+    "[default]\naccess_id = id  # mine\naccess_key = 0012e3\nregion = cn-guangzhou\n\n"
     "[image-repo]\nusername = me\npassword = 100% sure\n"
 )
 SAVED = {

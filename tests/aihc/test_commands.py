@@ -145,6 +145,7 @@ def test_bad_input_is_named_before_anything_is_sent(project, cloud, cli):
         ("just words", "holds no request"),
         (bomb, "holds no request"),
         (json.dumps({"name": "a"}), "needs command and jobSpec"),
+        (REQUEST.replace("replicas: 2", "replicas: '2'"), "without quotes"),
         (REQUEST.replace("NCCL_DEBUG", "HF_TOKEN"), "HF_TOKEN would be readable"),
         (REQUEST.replace("WARN", SECRET_KEY), "never sends"),
     ]:

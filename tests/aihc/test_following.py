@@ -198,6 +198,20 @@ def test_an_outage_does_not_end_the_following(cloud, follow, capsys):
         follow(job, outage_limit=5)
 
 
+def test_a_job_counts_as_deleted_only_if_it_stays_away(cloud, follow, clock):
+    job = cloud.api.add()
+
+    def script():
+        for is_deleted in (True, False, True):
+            job.is_deleted = is_deleted
+            yield 10
+
+    with pytest.raises(AihcError) as raised:
+        follow(job, script())
+    assert raised.value.is_missing
+    assert 40 < clock.now < 70
+
+
 def test_a_log_that_cannot_be_read_is_admitted(cloud, follow, capsys):
     job = cloud.api.add()
     job.schedule()[0].say("unread")

@@ -2,6 +2,7 @@
 
 import configparser
 import os
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -163,4 +164,5 @@ def _lowered(table: object) -> dict[str, Any]:
 
 
 def _word(value: object) -> str:
-    return value.strip().strip("\"'") if isinstance(value, str) else ""
+    """Without the quotes or the comment that INI keeps."""
+    return re.split(r"\s[#;]", value)[0].strip().strip("\"'") if isinstance(value, str) else ""

@@ -25,13 +25,8 @@ class Attendant:
     def __init__(
         self, job: glaunch.Job, run: glaunch.Run, shipment: Shipment, client: Client, settings: Settings
     ) -> None:
-        self._job, self._run, self._shipment, self._client, self._settings = (
-            job,
-            run,
-            shipment,
-            client,
-            settings,
-        )
+        self._job, self._run, self._shipment = job, run, shipment
+        self._client, self._settings = client, settings
         self._job_id: str | None = None
         self._follower: Follower | None = None
         self._transcript = Transcript(shipment.pods, shipment.world_size)

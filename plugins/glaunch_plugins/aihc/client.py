@@ -232,6 +232,10 @@ def create_request(endpoint: str, pool: str | None, queue: str | None, body: Jso
         needed |= {f"jobSpec.{key}": spec.get(key) for key in ("image", "replicas")}
     if absent := [key for key, value in needed.items() if not value]:
         raise glaunch.UsageError(f"a job needs {' and '.join(absent)}. Add that to the request.")
+    if not isinstance(replicas := needed.get("jobSpec.replicas", 1), int):
+        raise glaunch.UsageError(
+            f"jobSpec.replicas cannot be {replicas!r}. Give a whole number, without quotes."
+        )
     check_name(str(body["name"]))
     sent = {**body, "queue": query["queueID"]}
     if priority := body.get("priority"):

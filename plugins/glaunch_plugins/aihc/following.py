@@ -26,7 +26,8 @@ _SLOW_READ = 1
 """How many times `poll` one pod's log may hold up those of the others."""
 _LAST_LOOKS = 3
 _LOGS_SETTLED_AFTER = 120
-_NOT_YET_LISTED = 30
+_UNKNOWN_FOR = 30
+"""How many times `poll` the service may deny a job that it has created or described, before it is believed."""
 
 
 class _Pace:
@@ -99,7 +100,7 @@ class Follower:
         self._pace, self._news = _Pace(poll), News(job_id, is_quiet=is_quiet)
         self._pods: dict[str, _WatchedPod] = {}
         self._silent_since: float | None = None
-        self._known_by = time.monotonic() + _NOT_YET_LISTED * poll * is_new
+        self._known_by = time.monotonic() + _UNKNOWN_FOR * poll * is_new
         self.job: Job | None = None
         self.is_finished = False
         """Whether `follow` has seen the job end, and made its last read."""
@@ -166,7 +167,7 @@ class Follower:
             return False
         if self._silent_since is not None:
             glaunch.note("AIHC answers again.")
-        self._silent_since = None
+        self._silent_since, self._known_by = None, time.monotonic() + _UNKNOWN_FOR * self._poll
         self._take(job)
         has_news = job.has_ended or self._news.of_job(job)  # Its end is told after its last lines.
         with suppress(AihcError):  # Events only explain, and the next look asks again.
@@ -177,7 +178,7 @@ class Follower:
 
     def _bear(self, error: AihcError) -> None:
         now = time.monotonic()
-        if error.is_missing and self.job is None and now < self._known_by:
+        if error.is_missing and now < self._known_by:
             return
         if not error.is_transient:
             raise error

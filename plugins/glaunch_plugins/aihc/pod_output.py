@@ -116,6 +116,6 @@ class Screen:
         except OSError as error:
             self._closed.add(fd)
             glaunch.warn(
-                f"cannot write to the {chunk.stream}: {error.strerror}. The job goes on; see glaunch logs and "
+                f"cannot write to {chunk.stream}: {error.strerror}. The job goes on; see glaunch logs and "
                 "glaunch stop."
             )
