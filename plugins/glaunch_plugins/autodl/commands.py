@@ -1,0 +1,99 @@
+"""`glaunch autodl`."""
+
+import subprocess
+from dataclasses import asdict
+
+import click
+
+import glaunch
+from glaunch_plugins.autodl.cloud import RUNNING
+from glaunch_plugins.autodl.errors import AutoDLError
+from glaunch_plugins.autodl.fleet import Fleet
+from glaunch_plugins.autodl.leasing import claim_one, lease_one
+from glaunch_plugins.autodl.ledger import IDLE, KEPT
+from glaunch_plugins.autodl.pool_commands import pool
+from glaunch_plugins.autodl.printing import json_option, print_json, print_rows
+from glaunch_plugins.autodl.reconcile import reconcile_and_warn
+from glaunch_plugins.autodl.settings import Settings
+from glaunch_plugins.autodl.standin.command import stand_in
+
+
+@click.group(commands=[pool, stand_in])
+def autodl() -> None:
+    """Look after the GPU instances rented from AutoDL."""
+
+
+@autodl.command()
+@json_option
+@click.pass_obj
+def balance(settings: Settings, as_json: bool) -> None:
+    """Show the account's money, in yuan."""
+    money = _reconciled(settings).cloud.balance()
+    if as_json:
+        print_json(money)
+    else:
+        rows = [
+            (name.title(), amount if amount is None else f"{amount:.2f} yuan")
+            for name, amount in money.items()
+        ]
+        glaunch.print_table(None, rows)
+
+
+@autodl.command()
+@json_option
+@click.pass_obj
+def gpus(settings: Settings, as_json: bool) -> None:
+    """List the values for autodl.gpu."""
+    print_rows("gpus", _reconciled(settings).cloud.gpus(), as_json)
+
+
+@autodl.command()
+@json_option
+@click.pass_obj
+def images(settings: Settings, as_json: bool) -> None:
+    """List the values for autodl.image."""
+    print_rows("images", _reconciled(settings).cloud.images(), as_json)
+
+
+@autodl.command("list")
+@json_option
+@click.pass_obj
+def list_instances(settings: Settings, as_json: bool) -> None:
+    """List every instance in the account, also those not in the pool."""
+    fleet = _reconciled(settings)
+    states = {record.id: record.state for record in fleet.ledger.read().values()}
+    rows = [{**asdict(row), "pool": states.get(row.id)} for row in fleet.cloud.instances()]
+    print_rows("instances", rows, as_json)
+
+
+@autodl.command(context_settings={"allow_interspersed_args": False})
+@click.argument("instance", required=False)
+@click.argument("command", nargs=-1)
+@click.pass_obj
+def ssh(settings: Settings, instance: str | None, command: tuple[str, ...]) -> int:
+    """Log in to one of the pool's instances, or run COMMAND there.
+
+    INSTANCE is its id or name, or the id of the run that it holds; with only one, it can be left out. One that is
+    kept for its results is powered on for the visit, and off again afterwards.
+    """
+    fleet = _reconciled(settings)
+    record = fleet.find(instance)
+    words = command[1:] if command[:1] == ("--",) else command
+    if record.state in (IDLE, KEPT) and (claim := claim_one(fleet, record.id or "")):
+        with lease_one(fleet, claim) as tenancy:
+            return _log_in(tenancy.host, words)
+    if (status := fleet.status(record)) != RUNNING:
+        raise AutoDLError(f"{record.id or record.name} is not running yet, or any more: it is {status}.")
+    # A job has it, so this visit has no say in what becomes of it.
+    return _log_in(fleet.shell.host(record, fleet.cloud.login(record.id or "")), words)
+
+
+def _log_in(host: glaunch.SshHost, words: tuple[str, ...]) -> int:
+    code = subprocess.run([*host.command(), *words], env=host.environment()).returncode
+    return code if code >= 0 else 128 - code
+
+
+def _reconciled(settings: Settings) -> Fleet:
+    fleet = Fleet.of(settings)
+    reconcile_and_warn(fleet)
+    return fleet
