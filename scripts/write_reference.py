@@ -1,15 +1,26 @@
-"""Write docs/settings.md from the table that defines the settings. A test checks that it is current."""
+"""Write the reference pages and the schema from the code that they describe. A test checks that they are current."""
 
+import inspect
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
 from dataclasses import MISSING, fields
 from pathlib import Path
 
+import click
+
+from glaunch import hookspecs
 from glaunch.cli.arguments import FLAGS
-from glaunch.cli.config import spelt
+from glaunch.cli.commands import SUBCOMMANDS
+from glaunch.cli.config import installed_schema, spelt
 from glaunch.cli.help import flag_groups, spelling
 from glaunch.config.job import Job
 from glaunch.config.option import TORCHRUN
+from glaunch.registry.registry import HOOKS, Registry
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/settings.md"
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+MARK = "<!-- Written by scripts/write_reference.py. -->"
 INTRODUCTION = """\
 # Settings
 
@@ -25,7 +36,7 @@ powers of 1024. A switch is turned off again with `--standalone=false`.
 """
 
 
-def page() -> str:
+def settings_page() -> str:
     defaults = {field.name: field.default for field in fields(Job) if field.default is not MISSING}
     parts = [INTRODUCTION]
     for title, keys in flag_groups().items():
@@ -42,5 +53,48 @@ def page() -> str:
     return "\n".join(parts)
 
 
+def commands_page() -> str:
+    parts = [f"# Commands\n\n{MARK}\n"]
+    added = [command for command, _ in Registry().all_named("command", click.Command)]
+    for command in (*SUBCOMMANDS, *sorted(added, key=lambda command: command.name)):
+        parts.append(f"## {command.name}\n")
+        parts += [f"```text\n{text.rstrip()}\n```\n" for text in _helps(command, None)]
+    return "\n".join(parts)
+
+
+def _helps(command: click.Command, parent: click.Context | None) -> Iterator[str]:
+    name = str(command.name) if parent else f"glaunch {command.name}"
+    context = click.Context(
+        command, parent, info_name=name, terminal_width=100, help_option_names=["-h", "--help"]
+    )
+    if command.add_help_option:
+        yield command.get_help(context)
+    else:  # It takes a launch's command line, and click only completes it.
+        yield subprocess.check_output(
+            [sys.executable, "-m", "glaunch", str(command.name), "--help"], text=True
+        )
+    for child in command.commands.values() if isinstance(command, click.Group) else ():
+        yield from _helps(child, context)
+
+
+def hooks_page() -> str:
+    parts = [f"# Hooks\n\n{MARK}\n", f"{inspect.getdoc(hookspecs)} See [writing a plugin](plugins.md).\n"]
+    for name in HOOKS:
+        hook = getattr(hookspecs, name)
+        signature = str(inspect.signature(hook)).replace("'", "")
+        parts.append(f"## {name}\n\n`{name}{signature}`\n\n{inspect.getdoc(hook)}\n")
+    return "\n".join(parts)
+
+
+def pages() -> dict[Path, str]:
+    return {
+        DOCS / "settings.md": settings_page(),
+        DOCS / "commands.md": commands_page(),
+        DOCS / "hooks.md": hooks_page(),
+        DOCS / "glaunch.schema.json": json.dumps(installed_schema(), indent=1) + "\n",
+    }
+
+
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

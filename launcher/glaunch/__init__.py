@@ -49,6 +49,7 @@ _HOMES = {
     "heartbeat": "worker.progress",
     "hookimpl": "hookspecs",
     "launch": "python_launch",
+    "looks_secret": "masking",
     "note": "messages",
     "parse_cpu_list": "host.cpu_lists",
     "pause_hang_watch": "worker.progress",
@@ -99,6 +100,7 @@ __all__ = [
     "heartbeat",
     "hookimpl",
     "launch",
+    "looks_secret",
     "note",
     "parse_cpu_list",
     "pause_hang_watch",
@@ -120,6 +122,7 @@ if TYPE_CHECKING:
     from glaunch.hookspecs import hookimpl
     from glaunch.host.cpu_lists import format_cpu_list, parse_cpu_list
     from glaunch.host.model import Device, Host
+    from glaunch.masking import looks_secret
     from glaunch.messages import note, warn
     from glaunch.placement.api import Affinity, Binding, Place, Topology
     from glaunch.placement.node import Node

@@ -185,6 +185,7 @@ def test_a_detached_job_can_be_followed_and_stopped(project, cloud):
     assert follower.stdout.readline() == b"before\n"
     cloud.await_file("started")
     assert (project.run("fetch").code, project.has("early.txt"), cloud.statuses) == (0, True, ["running"])
+    assert "Rank 0: at train.py" in project.run("stacks").out
     stopped = project.run("stop", "last")
     assert (stopped.out.split()[-1], project.finish(follower).code) == ("stopped", 0)
     assert cloud.statuses == ["shutdown"]

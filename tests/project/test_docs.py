@@ -1,10 +1,13 @@
 """The manual's examples run, its links lead somewhere, and its generated page is current."""
 
+import json
 import re
 import runpy
 import textwrap
 
+import jsonschema
 import pytest
+import tomli
 
 from glaunch import hookspecs
 from glaunch.registry.registry import HOOKS
@@ -21,7 +24,9 @@ def examples(page):
     ]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page.name != "hooks.md"], ids=lambda page: page.name
+)
 def test_examples_run(project, page):
     """A `console` block shows some of the lines that its command prints."""
     project.script("print('training')")
@@ -73,6 +78,24 @@ def test_links_lead_somewhere():
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower(), (page, link)
 
 
-def test_the_settings_page_is_current():
-    generator = runpy.run_path(str(ROOT / "scripts/write_reference.py"))
-    assert generator["PAGE"].read_text() == generator["page"](), "run scripts/write_reference.py"
+def test_the_generated_pages_are_current():
+    for path, text in runpy.run_path(str(ROOT / "scripts/write_reference.py"))["pages"]().items():
+        assert path.read_text() == text, "run scripts/write_reference.py"
+
+
+def test_the_site_builds_strictly(project):
+    result = project.run(
+        "build", "-q", "-f", ROOT / "mkdocs.yml", "-d", project.path / "site", program=[BIN / "mkdocs"]
+    )
+    assert (result.code, result.err) == (0, "")
+    assert "mean_length" in (project.path / "site/examples/crash.py.html").read_text()
+
+
+def test_the_schema_takes_the_manuals_config_files_and_refuses_mistakes():
+    validator = jsonschema.Draft7Validator(json.loads((ROOT / "docs/glaunch.schema.json").read_text()))
+    files = [code for page in PAGES for _, name, _, code in examples(page) if name == "glaunch.toml"]
+    assert len(files) > 3
+    for text in (*files, "nproc_per_node = 2\nnnodes = 2\n[plugins.own]\nanything = 1"):
+        validator.validate(tomli.loads(text))
+    for text in ("nproc-per-nod = 2", "max-restarts = [1]", "[presets.a.plugins.slurm]\npartion = 'a'"):
+        assert not validator.is_valid(tomli.loads(text))

@@ -46,8 +46,8 @@ class Client:
             open(f"result{{RANK}}", "w").write("done")
         """)
 
-    def folders_left(self):
-        run = self.project.show()["id"]
+    def folders_left(self, run="last"):
+        run = self.project.show(run)["id"]
         return [path for x in "ab" for path in self.hosts.home(x).glob(f".cache/glaunch/{run}")]
 
 
@@ -145,9 +145,10 @@ def test_results_come_back_and_never_overwrite_newer_work(project, client):
     ]
     assert "1 file stayed behind, for --fetch-size: out/large.pt" in result.err
     assert not project.has("out/large.pt")
+    assert project.run("--keep-runs", 0, "--no-python", "true").code == 0  # Its record must outlive this.
     assert client.run("fetch", run, "*.pt", "--json").json["fetched"]["files"] == ["out/large.pt"]
-    assert client.folders_left() == []
-    assert "nothing to fetch" in client.run("fetch").out
+    assert client.folders_left(run) == []
+    assert "nothing to fetch" in client.run("fetch", run).out
 
 
 def test_a_detached_run_is_handled_from_later_shells(project, client):

@@ -10,6 +10,7 @@ from glaunch.cli.printing import print_json, print_table
 from glaunch.config.job import OPTIONS, WITHOUT_EFFECT
 from glaunch.config.layer import Given
 from glaunch.config.resolve import Resolved
+from glaunch.config.schema import config_schema
 from glaunch.masking import masked
 from glaunch.registry.registry import Registry
 
@@ -17,10 +18,16 @@ _HELP = """\
 Usage: glaunch config [--json] [OPTIONS] [RUN.toml | SCRIPT [ARGS]...]
 
   Show each setting that a launch with these options would have, and its
-  source. The options are those of a launch; see glaunch --help-all."""
+  source. The options are those of a launch; see glaunch --help-all.
+
+  glaunch config --schema prints the JSON Schema of a config file, with the
+  settings of the installed plugins."""
 
 
 def config(words: list[str]) -> None:
+    if words == ["--schema"]:
+        print_json(installed_schema())
+        return
     arguments = Arguments(words)
     if arguments.switches & {"help", "help_all"}:
         print(_HELP)
@@ -33,6 +40,12 @@ def config(words: list[str]) -> None:
     given_first = sorted(settings.items(), key=lambda item: item[1]["source"] == "default")
     rows = [(key, spelt(key, entry["value"]), entry["source"]) for key, entry in given_first]
     print_table(("SETTING", "VALUE", "FROM"), rows)
+
+
+def installed_schema() -> dict[str, Any]:
+    registry = Registry()
+    classes = {source.name: registry.schema(source) for source in registry.enabled if registry.load(source)}
+    return config_schema({name: found for name, found in sorted(classes.items()) if found})
 
 
 def _job_settings(resolved: Resolved) -> dict[str, dict[str, Any]]:

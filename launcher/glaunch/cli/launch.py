@@ -31,7 +31,8 @@ def launch(words: list[str]) -> int:
         if outcome.status == "running":
             print(run := outcome.run_id, flush=True)
             messages.note(
-                f"detached. Follow it with glaunch logs -f {run}, and end it with glaunch stop {run}."
+                f"{'detached' if outcome.ok else 'it may still be running'}. "
+                f"Follow it with glaunch logs -f {run}, and end it with glaunch stop {run}."
             )
         return outcome.exit_code
     from glaunch.cli.dry_run import print_dry_run

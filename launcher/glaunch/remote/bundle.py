@@ -53,12 +53,14 @@ class Bundle:
 
     def moved_paths(self) -> dict[str, str]:
         """The job's settings that name something under `root`, counted from `workdir`."""
+        if not self._has_code:
+            return {}
         job, start = self._job, os.path.join(self.root, self.workdir)
         paths = {"script": _local_script(job), "log_dir": job.log_dir and os.path.abspath(job.log_dir)}
         moved = {
             key: os.path.relpath(path, start)
             for key, path in paths.items()
-            if path and self._has_code and _holds(self.root, path)
+            if path and _holds(self.root, path)
         }
         if "script" in moved and job.no_python and os.sep not in moved["script"]:
             moved["script"] = f"./{moved['script']}"

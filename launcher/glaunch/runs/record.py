@@ -16,7 +16,7 @@ from glaunch.plan.site import Site
 from glaunch.runs import liveness, storage
 from glaunch.runs.log_parts import MESSAGES
 from glaunch.runs.outcome import Outcome, WorkerExit
-from glaunch.runs.retention import note_ended
+from glaunch.runs.retention import RESULTS_ELSEWHERE, note_ended
 
 
 class Record:
@@ -145,7 +145,7 @@ class Record:
         if outcome.status != "running":
             self._document.update(ended=time.time(), outcome=asdict(outcome))
             self._save()
-            if self.folder and not self._is_part:
+            if self.folder and not (self._is_part or self._document["facts"].get(RESULTS_ELSEWHERE)):
                 note_ended(self.run_id)
         if self._lock is not None:
             os.close(self._lock)

@@ -9,6 +9,8 @@ from glaunch.runs import liveness, storage
 _DAY = 86400
 # A job on another machine cannot be asked. Its record stays until it has been untouched this long.
 _FOREIGN_PATIENCE = 30 * _DAY
+RESULTS_ELSEWHERE = "remote_folder"
+"""While a run has this fact, `glaunch fetch` still needs its record."""
 
 
 def note_ended(run_id: str) -> None:
@@ -72,6 +74,8 @@ def _ended(folder: str) -> tuple[int, int] | None:
             patience = _FOREIGN_PATIENCE
         elif not document["outcome"] and document.get("is_remote"):
             patience = _FOREIGN_PATIENCE
+        elif document["facts"].get(RESULTS_ELSEWHERE):
+            patience = 2 * _FOREIGN_PATIENCE
     except storage.NewerFormatError:
         return None
     except storage.DAMAGED:

@@ -57,11 +57,11 @@ class Run:
         elif not liveness.is_alive(self.folder, self._document["launcher"]):
             self._update(lambda document: document["facts"].update(masked("", facts)))
 
-    def conclude(self, outcome: Outcome) -> None:
-        """Store how a run ended that glaunch was no longer following."""
+    def conclude(self, outcome: Outcome, ended: float | None = None) -> None:
+        """Store how a run ended that glaunch was no longer following, and when, if the nodes' records do not say."""
         self.outcome, self.status = outcome, outcome.status
         if not (self._document["outcome"] or liveness.is_alive(self.folder, self._document["launcher"])):
-            ended = (
+            ended = ended or (
                 max((part["ended"] or 0 for part in parts.documents(self.folder)), default=0) or time.time()
             )
             self._update(lambda document: document.update(outcome=asdict(outcome), ended=ended))

@@ -44,7 +44,13 @@ def outcome_of(run_id: str, status: str, endings: Sequence[Ending]) -> glaunch.O
     with suppress(ValueError, KeyError, TypeError):
         said = json.loads(ending.details if ending else "")
         failure = said["failure"] and glaunch.WorkerExit(**said["failure"])
-        outcome = replace(outcome, status=said["status"], attempts=said["attempts"], failure=failure)
+        outcome = replace(
+            outcome,
+            status=said["status"],
+            attempts=said["attempts"],
+            failure=failure,
+            cause=said.get("cause"),
+        )
     if status in STOPPED:
         return replace(outcome, status="stopped", exit_code=code or _TERMINATED)
     if status != "Succeeded" and not code:

@@ -134,7 +134,12 @@ class Node:
             return {}
         if outcome["failure"] and outcome["failure"]["error"]:
             outcome["failure"]["error"] = outcome["failure"]["error"][:500]
-        return {key: outcome[key] for key in ("status", "attempts", "failure")}
+        if outcome["cause"]:  # It must fit a line of the log.
+            error = outcome["cause"]["exception"]
+            outcome["cause"].update(
+                stacks=None, exception=error and {**error, "message": error["message"][:500]}
+            )
+        return {key: outcome[key] for key in ("status", "attempts", "failure", "cause")}
 
 
 def unpack(source: "str | io.BytesIO", folder: str) -> None:

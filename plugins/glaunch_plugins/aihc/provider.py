@@ -106,6 +106,11 @@ class AihcProvider(glaunch.Provider):
                 if not error.is_missing:
                     raise
 
+    def stacks(self, run: glaunch.Run) -> list[dict[str, Any]]:
+        raise glaunch.UsageError(
+            "AIHC gives no way to ask a pod from here. With --hang-timeout, a hang is explained in the job's logs."
+        )
+
     def fetch(self, run: glaunch.Run, globs: Sequence[str]) -> glaunch.Fetched | None:
         if not run.facts.get("saves_files"):
             raise glaunch.UsageError(
@@ -182,7 +187,9 @@ class AihcProvider(glaunch.Provider):
             pass
         if not (follower.job and follower.is_finished):  # Fault tolerance has restarted it.
             return glaunch.Outcome(run_id=run.id, status="running", exit_code=0)
-        run.conclude(outcome := outcome_of(run.id, follower.job.status, follower.endings))
+        run.conclude(
+            outcome := outcome_of(run.id, follower.job.status, follower.endings), follower.job.finished
+        )
         if not run.facts.get("saves_files"):
             self._remove_uploads(run)
         return outcome

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import glaunch
+from glaunch import looks_secret
 from glaunch_plugins.aihc.models import Json, objects, text
 from glaunch_plugins.aihc.settings import Settings
 
@@ -13,25 +14,7 @@ MASK = "***"
 CARRIER_PREFIX = "GLAUNCH_POD_"
 """Of the variables that carry glaunch and the resolved job to a pod."""
 
-_CREDENTIAL = re.compile(
-    r"(secret|passw(or)?d|passphrase|apikey|accesskey|secretkey)_(?!(.*_)?(file|path|dir)_$)"
-)
-_PERHAPS_CREDENTIAL = re.compile(
-    r"token_|_(key|credentials?|auth|authorization|cookie|webhook)_|._(pass|pat|ak|sk)_$"
-)
-# In machine learning, most things called "token" or "key" are no secret.
-_HARMLESS = re.compile(
-    r"_(bos|eos|pad|unk|sep|cls|mask|per|max|num|len|length|dim|size|type|file|path|dir|sock|label|text|input"
-    r"|output|metric|sort|forward)_"
-)
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
-
-
-def looks_secret(name: str) -> bool:
-    words = f"_{re.sub('[-.]', '_', name.lower()).strip('_')}_"
-    return bool(
-        _CREDENTIAL.search(words) or (_PERHAPS_CREDENTIAL.search(words) and not _HARMLESS.search(words))
-    )
 
 
 def secrets_among(variables: Mapping[str, str], words: Sequence[str] = ()) -> dict[str, str]:

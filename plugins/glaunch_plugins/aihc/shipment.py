@@ -45,9 +45,6 @@ class Shipment:
         """Whether the pods leave files in the bucket."""
         self.records = self._records()
         self.bundle = launch.bundle(code=self.ships_code) if settings.runtime == "shipped" else None
-        if self.bundle and not self.ships_code:
-            # It would look for the script here, though only the pods need to have it.
-            self.bundle.moved_paths = dict  # type: ignore[method-assign]
         self._warn_of_unused_flags(launch)
 
         replaced: dict[str, Any] = {"script": None, "args": None, "nnodes": launch.job.nnodes}

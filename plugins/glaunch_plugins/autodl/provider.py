@@ -94,6 +94,9 @@ class AutoDLProvider(glaunch.Provider):
         else:
             Revisit(self._settings, run).stop()
 
+    def stacks(self, run: glaunch.Run) -> list[dict[str, Any]]:
+        return Revisit(self._settings, run).stacks()
+
     def fetch(self, run: glaunch.Run, globs: Sequence[str]) -> glaunch.Fetched | None:
         return Revisit(self._settings, run).fetch(globs) if run.facts.get("remote_folder") else None
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import glaunch
 from glaunch_plugins.autodl.cloud import GONE, RUNNING, Login
@@ -61,6 +62,10 @@ class Revisit:
         with self._if_on(keeps_on=True) as remote:
             if remote:
                 remote.stop()
+
+    def stacks(self) -> list[dict[str, Any]]:
+        with self._if_on() as remote:
+            return remote.stacks() if remote else []
 
     def fetch(self, globs: Sequence[str]) -> glaunch.Fetched:
         fleet, run = self._fleet, self._run
