@@ -104,6 +104,16 @@ def print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
+def run_measures(*measures: Callable[[Bench], None]) -> None:
+    """Those that the command line names, or all."""
+    print(describe_machine())
+    print_header("Measure", "torchrun", "glaunch", "Ratio")
+    with installed() as bench:
+        for measure in measures:
+            if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                measure(bench)
+
+
 def print_header(*titles: str) -> None:
     print()
     print_row(*titles)

@@ -8,7 +8,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +15,7 @@ from functools import partial
 
 import psutil
 
-from harness import Bench, describe_machine, installed, medians, print_header, print_row
+from harness import Bench, medians, print_header, print_row, run_measures
 
 LOGIN_SECONDS = 1
 # Prints when it has met its peers, and then trains for ever with this many seconds between all-reduces.
@@ -141,14 +140,5 @@ def compare(title: str, seconds: Sequence[float]) -> None:
     print_row(title, f"{seconds[0]:.2f} s", f"{seconds[1]:.2f} s", f"{seconds[0] / seconds[1]:.1f}")
 
 
-def main() -> None:
-    print(describe_machine())
-    print_header("Measure", "torchrun", "glaunch", "Ratio")
-    with installed() as bench:
-        for measure in (startup, death, fanout):
-            if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
-                measure(bench)
-
-
 if __name__ == "__main__":
-    main()
+    run_measures(startup, death, fanout)

@@ -5,14 +5,13 @@
 
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from functools import partial
 
 import psutil
 
-from harness import Bench, describe_machine, installed, medians, print_header, print_row
+from harness import Bench, medians, print_header, print_row, run_measures
 
 PRELOAD = ("--preload", "torch")
 FAILING_ONCE = """
@@ -111,14 +110,5 @@ def watch(bench: Bench) -> None:
     print_row("A step", f"{bare * 1000:.2f} ms", f"{watched * 1000:.2f} ms", f"{watched / bare - 1:+.1%}")
 
 
-def main() -> None:
-    print(describe_machine())
-    print_header("Measure", "torchrun", "glaunch", "Ratio")
-    with installed() as bench:
-        for measure in (restart, eight, watch):
-            if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
-                measure(bench)
-
-
 if __name__ == "__main__":
-    main()
+    run_measures(restart, eight, watch)

@@ -15,6 +15,7 @@ _HOMES = {
     "Cluster": "cluster",
     "Device": "host.model",
     "Event": "events",
+    "Fetch": "remote.fetching",
     "Fetched": "remote.fetching",
     "Finding": "analysis.api",
     "GlaunchError": "errors",
@@ -66,6 +67,7 @@ __all__ = [
     "Cluster",
     "Device",
     "Event",
+    "Fetch",
     "Fetched",
     "Finding",
     "GlaunchError",
@@ -130,7 +132,7 @@ if TYPE_CHECKING:
     from glaunch.provider import Launch, Provider, Request
     from glaunch.python_launch import launch
     from glaunch.remote.bundle import Bundle
-    from glaunch.remote.fetching import Fetched
+    from glaunch.remote.fetching import Fetch, Fetched
     from glaunch.remote.ssh_host import SshHost
     from glaunch.remote.ssh_run import SshRun
     from glaunch.runs.log_reader import LogChunk

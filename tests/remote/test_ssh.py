@@ -178,6 +178,18 @@ def test_stop_ends_a_detached_run(project, client):
     assert client.run("stop", run).out == f"run {run} stopped\n"
 
 
+def test_with_a_range_of_nodes_the_job_outlives_a_host(project, client):
+    script = project.script(f"""
+        if os.environ["WORLD_SIZE"] == "1": sys.exit(print("alone"))
+        mark(f"{project.path}/ready{{RANK}}"); linger()
+    """)
+    process = client.start(*BOTH, "--nnodes", "1:2", script)
+    project.await_ready(2)
+    client.hosts.crash("b")
+    result = project.finish(process)
+    assert (result.code, result.out) == (0, "alone\n"), result
+
+
 def test_a_failure_gives_its_code_and_is_told_once(project, client):
     script = project.script("sys.exit('broken') if RANK else linger()")
     result = client.run(*BOTH, "--max-restarts", 1, script)

@@ -5,7 +5,7 @@ import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -59,24 +59,19 @@ class Connection:
         except (EOFError, TimeoutError, ValueError) as error:
             raise self._failure(error) from None
 
-    def ask(
-        self,
-        kind: str,
-        data: bytes = b"",
-        on_frame: Callable[[Frame, bytes], None] | None = None,
-        **content: object,
-    ) -> Frame:
-        """ssh itself notices a dead link within the timeout, so a slow answer is given longer."""
+    def ask(self, kind: str, data: bytes = b"", **content: object) -> Frame:
+        return list(self.stream(kind, data, **content))[-1][0]
+
+    def stream(self, kind: str, data: bytes = b"", **content: object) -> Iterator[tuple[Frame, bytes]]:
+        """Every frame of the answer, up to `done`. ssh itself notices a dead link, so a slow answer is given longer."""
         try:
             self._wire.send(kind, data, **content)
-            while True:
+            frame = {"kind": kind}
+            while frame["kind"] != "done":
                 frame, data = self._wire.receive()
-                if frame["kind"] == "done":
-                    return frame
                 if frame["kind"] == "failed":
                     raise GlaunchError(f"on {self._host}: {frame['why']}.")
-                if on_frame:
-                    on_frame(frame, data)
+                yield frame, data
         except (EOFError, TimeoutError, ValueError) as error:
             raise self._failure(error) from None
 

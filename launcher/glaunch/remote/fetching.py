@@ -1,18 +1,16 @@
-"""Bringing a run's results from its hosts, without ever overwriting newer work."""
+"""Bringing a run's results from its nodes, without ever overwriting newer work."""
 
 import os
 import stat
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from glaunch.errors import GlaunchError, reason
+from glaunch.errors import reason
 from glaunch.messages import counted, size_text
-from glaunch.remote.connection import Frame
 from glaunch.remote.project_files import patterns
-from glaunch.remote.ssh_node import SshNode
 from glaunch.runs import storage
 from glaunch.runs.run import Run, stored
 
@@ -53,89 +51,82 @@ class Fetched:
 
 
 class _Result(NamedTuple):
-    node: SshNode
-    path: str
-    stamp: list[int]
-    """Its size and time on the host."""
+    stamp: list[Any]
     name: str
     """Where it goes."""
 
 
 class Fetch:
-    """`fetched.json` in the record notes each copy, which tells it from a file that the user has changed since."""
+    """For a provider: which of a run's results to bring back, and storing each without overwriting newer work.
 
-    def __init__(self, run: Run, root: str, workdir: str, globs: Sequence[str]) -> None:
-        self._run, self._workdir = run, workdir
+    The run's facts `code_folder` and `workdir` are its bundle's `root` and `workdir`. `fetched.json` in the record
+    notes each copy, which tells it from a file that the user has changed since.
+    """
+
+    fetched: Fetched
+    """Add to its `problems` whatever else goes wrong."""
+
+    def __init__(self, run: Run, globs: Sequence[str] = ()) -> None:
+        self._run, self._workdir = run, run.facts.get("workdir", ".")
         self._globs = list(globs or stored(run)["settings"]["fetch"])
-        self._notes: dict[str, dict[str, list[int]]] = {}
+        self._notes: dict[str, dict[str, list[Any]]] = {}
         with suppress(*storage.DAMAGED):
             self._notes = storage.read_document(f"{run.folder}/fetched.json")["files"]
-        self._wanted: dict[SshNode, dict[str, _Result]] = {}
-        self.fetched = Fetched(folder=root)
+        self._wanted: dict[tuple[int, str], _Result] = {}
+        self.fetched = Fetched(folder=run.facts.get("code_folder") or run.folder)
 
-    def choose(self, listings: dict[SshNode, dict[str, list[int]]]) -> None:
+    def choose(self, listings: Mapping[int, Mapping[str, Sequence[Any]]]) -> dict[int, list[str]]:
+        """The paths to get from each node. A listing gives each changed file's size, and then its time or digest."""
         spec = patterns([glob.removeprefix(".") if glob.startswith("./") else glob for glob in self._globs])
-        versions: dict[str, list[list[int]]] = {}
+        versions: dict[str, list[list[Any]]] = {}
         results = []
-        for node, files in listings.items():
-            for path, stamp in files.items():
+        for node, files in sorted(listings.items()):
+            for path, stamp in ((path, list(stamp)) for path, stamp in files.items()):
                 if stamp in versions.setdefault(path, []):
-                    continue  # The hosts share the folder.
+                    continue  # The nodes share the folder, or made the same file.
                 versions[path].append(stamp)
-                name = path if len(versions[path]) == 1 else f"{path}.node{node.index}"
+                name = path if len(versions[path]) == 1 else f"{path}.node{node}"
                 if self._is_here(name, stamp):
                     continue
                 if not self._globs or spec.match_file(os.path.relpath(path, self._workdir)):
-                    results.append(_Result(node, path, stamp, name))
+                    results.append((stamp[0], path, node, _Result(stamp, name)))
                 else:
                     self.fetched.unnamed.append(path)
         room = float("inf") if self._globs else stored(self._run)["settings"]["fetch_size"]
-        for result in sorted(results, key=lambda result: (result.stamp[0], result.path)):
-            if (room := room - result.stamp[0]) >= 0:
-                self._wanted.setdefault(result.node, {})[result.path] = result
+        chosen: dict[int, list[str]] = {}
+        for size, path, node, result in sorted(results):
+            if (room := room - size) >= 0:
+                self._wanted[node, path] = result
+                chosen.setdefault(node, []).append(path)
             else:
-                self.fetched.left.append(result.path)
+                self.fetched.left.append(path)
+        return chosen
 
-    def copy_from(self, node: SshNode) -> None:
-        wanted = self._wanted.get(node, {})
-        receiving: dict[str, IO[bytes]] = {}
-
-        def take(frame: Frame, data: bytes) -> None:
-            if not (result := wanted.get(frame["path"])):
-                return
-            try:
-                if result.path not in receiving:
-                    receiving[result.path] = self._open(result.name)
-                receiving[result.path].write(data)
-                if frame["kind"] == "end":
-                    if frame["problem"]:
-                        raise OSError(0, frame["problem"])
-                    self._publish(result, receiving[result.path], frame["mode"])
-                    del wanted[result.path], receiving[result.path]
-            except OSError as error:
-                self.fetched.problems.append(f"Cannot fetch {result.path}: {reason(error)}.")
-                self.fetched.left.append(wanted.pop(result.path).path)
-
+    def store(self, node: int, path: str, write: Callable[[IO[bytes]], int]) -> None:
+        """`write` fills the file and gives its mode. An `OSError` is noted as a problem."""
+        result = self._wanted[node, path]
         try:
-            if wanted:
-                node.connection.ask("send_files", on_frame=take, paths=list(wanted))
-        except GlaunchError as error:
-            node.close()
-            self.fetched.problems.append(str(error))
-        finally:
-            self.fetched.left += wanted
-            for file in receiving.values():
-                with suppress(OSError):
-                    os.unlink(file.name)
-                    file.close()
+            with self._open(result.name) as file:
+                try:
+                    self._publish(path, result, file, write(file))
+                finally:
+                    with suppress(FileNotFoundError):
+                        os.unlink(file.name)
+        except OSError as error:
+            self.fetched.problems.append(f"Cannot fetch {_some([path])}: {reason(error)}.")
+        else:
+            del self._wanted[node, path]
 
     def finish(self) -> Fetched:
+        """What was chosen and not stored counts as left."""
         with suppress(OSError):
             storage.write_document(f"{self._run.folder}/fetched.json", {"format": 1, "files": self._notes})
+        self.fetched.left += [path for _, path in self._wanted]
+        self._wanted = {}
         self.fetched.files.sort()
         return self.fetched
 
-    def _is_here(self, name: str, stamp: list[int]) -> bool:
+    def _is_here(self, name: str, stamp: list[Any]) -> bool:
         note = self._notes.get(name)
         return bool(
             note and note["there"] == stamp and os.path.lexists(os.path.join(self.fetched.folder, name))
@@ -149,8 +140,8 @@ class Fetch:
         os.makedirs(parent, exist_ok=True)
         return tempfile.NamedTemporaryFile(dir=parent, prefix=".glaunch-", delete=False)
 
-    def _publish(self, result: _Result, file: IO[bytes], mode: int) -> None:
-        size = file.tell()
+    def _publish(self, path: str, result: _Result, file: IO[bytes], mode: int) -> None:
+        size = file.seek(0, os.SEEK_END)
         file.close()
         os.chmod(file.name, mode)
         name = result.name if self._may_replace(result.name) else f"{result.name}.{self._run.id}"
@@ -159,8 +150,8 @@ class Fetch:
         self._notes[result.name] = {"there": result.stamp, "here": here}
         self.fetched.files.append(name)
         self.fetched.size += size
-        if name != result.path:
-            self.fetched.set_aside[result.path] = name
+        if name != path:
+            self.fetched.set_aside[path] = name
 
     def _may_replace(self, name: str) -> bool:
         """Only this machine's clock is used, since a host's may be off."""

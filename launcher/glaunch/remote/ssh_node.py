@@ -3,13 +3,17 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import groupby
+from typing import IO
 
 from glaunch import messages
 from glaunch.errors import GlaunchError, reason
 from glaunch.remote.agent.folders import walk
 from glaunch.remote.connection import Connection, Frame, LinkError
+from glaunch.remote.fetching import Fetch
 from glaunch.remote.ssh_host import SshHost
 from glaunch.runs import parts
 from glaunch.runs.run import Run, stored
@@ -58,8 +62,11 @@ class SshNode:
         # While the job hangs on this connection, the agent must notice the client's silence soon.
         timeout = self.link_timeout if self.is_on_lifeline else self._patience
         try:
-            answer = self.connection.ask("sync", on_frame=self._store, wait=wait, stop=stop, timeout=timeout)
-            self.is_alive = answer["is_alive"]
+            for frame, data in self.connection.stream("sync", wait=wait, stop=stop, timeout=timeout):
+                if frame["kind"] == "done":
+                    self.is_alive = frame["is_alive"]
+                else:
+                    self._store(frame, data)
             if not self.is_alive and self.is_on_lifeline:
                 self.is_on_lifeline = False
                 self.connection.ask("describe", timeout=86400)  # The other hosts may take long.
@@ -91,6 +98,25 @@ class SshNode:
             finally:
                 news.set()
 
+    def send_results(self, paths: list[str], fetch: Fetch) -> None:
+        def write(frames: Iterator[tuple[Frame, bytes]], file: IO[bytes]) -> int:
+            for frame, data in frames:
+                file.write(data)
+                if frame["kind"] == "end" and not frame["problem"]:
+                    return int(frame["mode"])
+            raise OSError(0, frame.get("problem") or "it was cut short")
+
+        try:
+            answer = self.connection.stream("send_files", paths=paths)
+            wanted = set(paths)
+            for path, frames in groupby(answer, key=lambda pair: pair[0].get("path")):
+                if path in wanted:
+                    wanted.remove(path)
+                    fetch.store(self.index, path, partial(write, frames))
+        except GlaunchError as error:
+            self.close()
+            fetch.fetched.problems.append(str(error))
+
     def abort(self) -> None:
         self.is_aborted = True
         if connection := self._connection:
@@ -108,7 +134,7 @@ class SshNode:
     def _store(self, frame: Frame, data: bytes) -> None:
         path = frame["path"]
         if not path.startswith((f"nodes/{self.index}/", "profile/")) or os.path.normpath(path) != path:
-            raise ValueError
+            raise LinkError(f"{self.host} sent a file that is no part of its record.")
         target = f"{self._run.folder}/{path}"
         try:
             if frame["kind"] == "gone":

@@ -182,13 +182,12 @@ class SshRun(ExitStack):
 
     def fetch(self, globs: Sequence[str] = ()) -> Fetched:
         """Bring back what `globs` name, else what `--fetch` did, else all that changed up to `--fetch-size`."""
-        facts = self._run.facts
-        fetch = Fetch(self._run, facts["code_folder"], facts["workdir"], globs)
+        fetch = Fetch(self._run, globs)
         listings = {}
 
         def look(node: SshNode) -> None:
             node.sync()
-            listings[node] = node.connection.ask("list_changes")["files"]
+            listings[node.index] = node.connection.ask("list_changes")["files"]
 
         reachable = [node for node in self._nodes if not (node.problem and node.is_alive)]
         problems = [
@@ -196,9 +195,10 @@ class SshRun(ExitStack):
             *(node.problem for node in self._nodes if node not in reachable),
         ]
         fetch.fetched.problems += map(str, problems)
-        fetch.choose({node: listings[node] for node in self._nodes if node in listings})
+        chosen = fetch.choose(listings)
         try:
-            self._on_all(fetch.copy_from)
+            holders = [self._nodes[index] for index in chosen]
+            self._on_each(holders, lambda node: node.send_results(chosen[node.index], fetch))
         finally:
             fetch.finish()
         return fetch.fetched

@@ -12,13 +12,15 @@ def _start() -> None:
     # The worker's own children are left alone.
     sys.path[:] = [entry for entry in sys.path if entry != here]
     sys.path_importer_cache.pop(here, None)
-    if rest := [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != here]:
+    rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != here]
+    if rest:
         os.environ["PYTHONPATH"] = os.pathsep.join(rest)
-    probe = sys.modules["_glaunch_probe"] = type(sys)("_glaunch_probe")
-    probe.__file__ = os.path.join(here, "probe.py")
-    loader = sys.modules["_frozen_importlib_external"].SourceFileLoader(probe.__name__, probe.__file__)
-    loader.exec_module(probe)
-    probe.start()
+    if tuple(sys.version_info[:2]) >= (3, 8):  # A wrapper script may run an older one.
+        probe = sys.modules["_glaunch_probe"] = type(sys)("_glaunch_probe")
+        probe.__file__ = os.path.join(here, "probe.py")
+        loader = sys.modules["_frozen_importlib_external"].SourceFileLoader(probe.__name__, probe.__file__)
+        loader.exec_module(probe)
+        probe.start()
     del sys.modules["sitecustomize"]
     __import__("sitecustomize")  # If there is none, `site` passes over the ImportError.
 

@@ -1,0 +1,58 @@
+"""What the subcommands share."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+import click
+
+from glaunch_plugins.aihc import lookup
+from glaunch_plugins.aihc.account import Account
+from glaunch_plugins.aihc.client import Client
+from glaunch_plugins.aihc.reports import print_json
+from glaunch_plugins.aihc.settings import Settings
+
+JOB_HELP = "JOB is a job's id, its name, or the id of the run that created it."
+POD_HELP = f"{JOB_HELP} POD is a pod's name, its end such as worker-0, or a node's index."
+job_argument = click.argument("job")
+since_option = click.option(
+    "--since", type=lookup.moment, metavar="TIME", help="As in 30m or 2026-01-31T09:00."
+)
+until_option = click.option("--until", type=lookup.moment, metavar="TIME", help="Likewise.")
+COMMANDS: list[click.Command] = []
+
+
+def subcommand(name: str, epilog: str | None = None) -> Callable[[Callable[..., None]], click.Command]:
+    """A subcommand with the flags that all have. It gets the settings, with those flags applied, first."""
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        @wraps(function)
+        def run(pool: str | None, queue: str | None, **arguments: Any) -> None:
+            settings: Settings = click.get_current_context().obj
+            function(
+                replace(settings, pool=pool or settings.pool, queue=queue or settings.queue), **arguments
+            )
+
+        command = click.command(name, epilog=epilog)(run)
+        command.params += [
+            click.Option(["--pool"], metavar="ID", help="Instead of aihc.pool."),
+            click.Option(["--queue"], metavar="QUEUE", help="Instead of aihc.queue."),
+            click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."),
+        ]
+        COMMANDS.append(command)
+        return command
+
+    return decorate
+
+
+def find_job(settings: Settings, job: str) -> tuple[Client, str]:
+    client = Account(settings).client()
+    return client, lookup.job_id(client, job)
+
+
+def report(as_json: bool, sentence: str, **content: Any) -> None:
+    if as_json:
+        print_json(**content)
+    else:
+        print(sentence)

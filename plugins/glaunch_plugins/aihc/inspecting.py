@@ -1,0 +1,179 @@
+"""The subcommands that look into one job: its events, logs, metrics, nodes and terminal."""
+
+import json
+import sys
+import time
+from collections.abc import Iterable
+
+import click
+
+import glaunch
+from glaunch_plugins.aihc import charts, lookup, models, reports
+from glaunch_plugins.aihc.command_kit import (
+    JOB_HELP,
+    POD_HELP,
+    find_job,
+    job_argument,
+    since_option,
+    subcommand,
+    until_option,
+)
+from glaunch_plugins.aihc.following import Follower, Lines
+from glaunch_plugins.aihc.reports import print_json
+from glaunch_plugins.aihc.settings import Settings
+from glaunch_plugins.aihc.wording import chosen
+
+_SAMPLES, _FINEST_STEP = 120, 15
+
+
+@subcommand("events", JOB_HELP)
+@job_argument
+@since_option
+@until_option
+def _events(settings: Settings, as_json: bool, job: str, since: float | None, until: float | None) -> None:
+    """Show a job's events, such as why it is queued."""
+    client, job_id = find_job(settings, job)
+    events = client.job_events(job_id, start=since, end=until)
+    print_json(events=events) if as_json else reports.print_events(events)
+
+
+@subcommand("pod-events", POD_HELP)
+@job_argument
+@click.argument("pod", default="0")
+@since_option
+@until_option
+def _pod_events(
+    settings: Settings, as_json: bool, job: str, pod: str, since: float | None, until: float | None
+) -> None:
+    """Show a pod's events, such as a failed image pull."""
+    client, job_id = find_job(settings, job)
+    events = client.pod_events(
+        job_id, lookup.pod(client.describe_job(job_id), pod).name, start=since, end=until
+    )
+    print_json(events=events) if as_json else reports.print_events(events)
+
+
+@subcommand("logs", POD_HELP)
+@job_argument
+@click.argument("pod", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
+@click.option("--search", metavar="TEXT", help="Only lines that hold this.")
+@since_option
+@until_option
+def _logs(
+    settings: Settings,
+    as_json: bool,
+    job: str,
+    pod: str | None,
+    follow: bool,
+    search: str | None,
+    since: float | None,
+    until: float | None,
+) -> None:
+    """Print the log of one pod, or of all."""
+    if follow and (since or until):
+        raise glaunch.UsageError("--follow shows the whole log. Drop it, or drop --since and --until.")
+    client, job_id = find_job(settings, job)
+    found = client.describe_job(job_id)
+    only = lookup.pod(found, pod).name if pod is not None else None
+    if not (follow or found.pods or found.history_pods):
+        glaunch.note(f"job {job_id} has no pods: it is {found.status}.")
+    follower = Follower(
+        client,
+        job_id,
+        poll=settings.poll,
+        outage_limit=settings.outage_limit,
+        wants=lambda pod: only in (None, pod.name),
+        narrowed_by={"keywords": None if follow else search, "start": since, "end": until},
+    )
+    pages = follower.follow() if follow else follower.so_far()
+    if follow and search:
+        pages = ((pod, [line for line in lines if search in line]) for pod, lines in pages)
+    _print_lines(pages, as_json, is_prefixed=only is None and len(found.pods) != 1)
+
+
+def _print_lines(pages: Iterable[Lines], as_json: bool, is_prefixed: bool) -> None:
+    for pod, lines in pages:
+        prefix = f"[{models.short_name(pod.name)}] " if is_prefixed else ""
+        shown = (
+            json.dumps({"format": 1, "pod": pod.name, "text": line}) if as_json else prefix + line
+            for line in lines
+        )
+        sys.stdout.buffer.write("".join(f"{line}\n" for line in shown).encode(errors="replace"))
+        sys.stdout.buffer.flush()
+
+
+@subcommand("metrics", f"{JOB_HELP} METRIC is GpuUsage if not given, or: {', '.join(models.METRIC_UNITS)}.")
+@job_argument
+@click.argument("metrics", metavar="[METRIC]...", nargs=-1)
+@since_option
+@until_option
+@click.option("--step", type=lookup.seconds, metavar="TIME", help="Between samples, as in 30s.")
+@click.option("--rate-interval", type=lookup.seconds, metavar="TIME", help="What a rate is averaged over.")
+def _metrics(
+    settings: Settings,
+    as_json: bool,
+    job: str,
+    metrics: tuple[str, ...],
+    since: float | None,
+    until: float | None,
+    step: float | None,
+    rate_interval: float | None,
+) -> None:
+    """Draw a job's use of GPUs, memory or network."""
+    names = [chosen("metric", name, models.METRIC_UNITS) for name in metrics or ["GpuUsage"]]
+    client, job_id = find_job(settings, job)
+    described = client.describe_job(job_id, with_pods=False)
+    end = until or described.finished or time.time()
+    start = since or described.created or end - 3600
+    step = step or max((end - start) / _SAMPLES, _FINEST_STEP)
+    found = {
+        name: client.metrics(job_id, name, start=start, end=end, step=step, rate_interval=rate_interval)
+        for name in names
+    }
+    if as_json:
+        print_json(
+            metrics=[{"name": n, "unit": models.METRIC_UNITS[n], "series": s} for n, s in found.items()]
+        )
+        return
+    for index, (name, series) in enumerate(found.items()):
+        if sampled := [one for one in series if one.points]:
+            print(end="\n" * bool(index))
+            charts.draw(name, sampled)
+        else:
+            glaunch.note(f"job {job_id} has no samples of {name} in that time.")
+
+
+@subcommand("nodes", JOB_HELP)
+@job_argument
+def _nodes(settings: Settings, as_json: bool, job: str) -> None:
+    """List the machines that a job runs on."""
+    client, job_id = find_job(settings, job)
+    nodes = client.nodes(job_id)
+    if as_json:
+        print_json(nodes=nodes)
+        return
+    pods = client.describe_job(job_id).pods
+    rows = [(node, ", ".join(pod.name for pod in pods if pod.node_name == node)) for node in nodes]
+    reports.print_rows(("NODE", "PODS"), rows, f"job {job_id} has no nodes.")
+
+
+@subcommand("terminal", POD_HELP)
+@job_argument
+@click.argument("pod", default="0")
+@click.option("--handshake-timeout", type=click.IntRange(1), metavar="SECONDS", help="To connect; 30.")
+@click.option("--ping-timeout", type=click.IntRange(1, 3600), metavar="SECONDS", help="To stay idle; 900.")
+def _terminal(
+    settings: Settings,
+    as_json: bool,
+    job: str,
+    pod: str,
+    handshake_timeout: int | None,
+    ping_timeout: int | None,
+) -> None:
+    """Print the address of a shell in a pod, for a WebSocket client."""
+    client, job_id = find_job(settings, job)
+    name = lookup.pod(client.describe_job(job_id), pod).name
+    url = client.web_terminal(job_id, name, handshake_timeout=handshake_timeout, ping_timeout=ping_timeout)
+    glaunch.note(f"whoever has this address has a shell in {name}. Keep it to yourself.")
+    print(json.dumps({"format": 1, "pod": name, "url": url}) if as_json else url)

@@ -1,0 +1,49 @@
+"""What users have stored opens in every later release. The samples in `stored/` are never rewritten."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+STORED = Path(__file__).parent / "stored/format-1"
+
+
+@pytest.fixture
+def state(project):
+    shutil.copytree(STORED / "state", project.state)
+    return project.state
+
+
+def test_the_runs_are_listed(project, state):
+    result = project.run("runs", "--json")
+    assert result.err == ""
+    assert {run["name"]: run["status"] for run in result.json["runs"]} == {
+        "early": "failed",
+        "hung": "timed-out",
+        "remote": "succeeded",
+    }
+
+
+def test_a_record_without_a_cause_or_local_ranks(project, state):
+    shown = project.show("early")
+    assert (shown["exit_code"], shown["failure"]["rank"], shown["cause"], len(shown["attempts"])) == (
+        3,
+        1,
+        None,
+        2,
+    )
+    assert project.run("logs", "early", "--rank", 1).out == "rank 1 attempt 0\nrank 1 attempt 1\n"
+    assert "rank 1 exited with code 3" in project.run("show", "early").out
+
+
+def test_a_hang_with_its_stacks(project, state):
+    assert project.show("hung")["cause"]["ranks"] == [1]
+    assert "Rank 1: stopped" in project.run("show", "hung").out
+
+
+def test_a_run_on_two_hosts(project, state):
+    assert [worker["host"] for worker in project.show("remote")["attempts"][0]["workers"]] == [
+        "nodea",
+        "nodeb",
+    ]
+    assert project.run("logs", "remote").lines == ["[0] rank 0 attempt 0", "[1] rank 1 attempt 0"]

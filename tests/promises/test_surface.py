@@ -1,0 +1,147 @@
+"""The public surface is a promise. A line of surface.txt is never removed or changed; new ones are added on purpose."""
+
+import dataclasses
+import inspect
+import json
+from importlib import import_module
+from pathlib import Path
+
+import click
+
+import glaunch
+from glaunch import hookspecs
+from glaunch.cli.arguments import FLAGS, _long_flag
+from glaunch.cli.commands import SUBCOMMANDS
+from glaunch.config.job import OPTIONS
+from glaunch.errors import UsageError
+from glaunch.registry.registry import HOOKS, Registry
+from synthetic import write_kineto
+
+MODULES = ("glaunch", "glaunch.testing", "glaunch_plugins.aihc", "glaunch_plugins.autodl")
+# Their keys are the user's, or this machine's.
+OPEN_TABLES = {
+    "env",
+    "settings",
+    "plugin_settings",
+    "facts",
+    "coords",
+    "ports",
+    "tables",
+    "issued",
+    "devices",
+    "accelerators",
+    "nics",
+}
+
+
+def arguments(name, function):
+    """One line each, so that adding one changes no other. A position is pinned wherever a caller can rely on it."""
+    yield f"{name}()"
+    for position, parameter in enumerate(
+        p for p in inspect.signature(function).parameters.values() if p.name != "self"
+    ):
+        place = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{position}: "
+        yield f"{name}({place}{parameter.name}{'' if parameter.default is parameter.empty else '='})"
+
+
+def members(name, found):
+    if inspect.isfunction(found):
+        yield from arguments(name, found)
+        return
+    yield name
+    if isinstance(found, type):
+        own = [base for base in found.__mro__ if base.__module__.startswith("glaunch")]
+        for key in {key for base in own for key in (*vars(base), *vars(base).get("__annotations__", ()))}:
+            if not key.startswith("_"):
+                member = getattr(found, key, None)
+                yield from (
+                    arguments(f"{name}.{key}", member) if inspect.isfunction(member) else [f"{name}.{key}"]
+                )
+
+
+def commands(name, command):
+    yield f"command {name}"
+    for parameter in command.params if command.add_help_option else ():
+        yield from (f"command {name} {word}" for word in parameter.opts)
+    for child in command.commands.values() if isinstance(command, click.Group) else ():
+        yield from commands(f"{name} {child.name}", child)
+
+
+def shortest_prefix(key):
+    for length in range(1, len(key) + 1):
+        try:
+            if _long_flag(f"--{key[:length]}") == key:
+                return key[:length].replace("_", "-")
+        except UsageError:
+            continue
+    raise AssertionError(key)
+
+
+def fields(name, value):
+    if isinstance(value, list):
+        for item in value:
+            yield from fields(f"{name}[]", item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield f"{name}.{key}"
+            yield from () if key in OPEN_TABLES else fields(f"{name}.{key}", item)
+
+
+def in_code():
+    for module in map(import_module, MODULES):
+        for name in module.__all__:
+            yield from members(f"{module.__name__}.{name}", getattr(module, name))
+    for hook in HOOKS:
+        yield from (
+            f"hook {hook} {name}" for name in ("", *inspect.signature(getattr(hookspecs, hook)).parameters)
+        )
+    yield from (f"key {key.replace('_', '-')}" for key in OPTIONS)
+    for key, option in FLAGS.items():
+        yield f"flag --{key.replace('_', '-')} from --{shortest_prefix(key)} {option.short}"
+    registry = Registry()
+    added = [command for command, _ in registry.all_named("command", click.Command)]
+    for command in (*SUBCOMMANDS, *added):
+        yield from commands(command.name, command)
+    for source in registry.enabled:
+        if source.distribution == "glaunch" and registry.load(source):
+            yield f"plugin {source.kind}.{source.name}"
+            schema = registry.schema(source)
+            yield from (
+                f"key plugins.{source.name}.{field.name}"
+                for field in (dataclasses.fields(schema) if schema else ())
+            )
+
+
+def in_json(project):
+    script = project.script("print('ran'); ready(); await_mark('go'); raise ValueError")
+    launcher = project.start(script)
+    project.await_ready(1)
+    documents = {"stacks": project.run("stacks", "--json").json}
+    project.write("go")
+    project.finish(launcher)
+    write_kineto(project.path / "traces", 2, late={1: 20_000})
+    machine = Path(glaunch.__file__).parents[2] / "examples/two-socket.xml"
+    for words in (
+        ["runs"],
+        ["show"],
+        ["stop", "last"],
+        ["fetch"],
+        ["config"],
+        ["plugins"],
+        ["analyze", "traces"],
+    ):
+        documents[words[0]] = project.run(*words, "--json").json
+    documents["show"]["plan"] = None  # It is the dry run's.
+    documents["host"] = project.run("host", "--json", "--machine", machine).json
+    documents["dry-run"] = project.plan("--machine", machine, "--nproc-per-node", "gpu", script)
+    documents["logs"] = json.loads(project.run("logs", "--json").lines[0])
+    for name, document in documents.items():
+        yield from fields(f"json {name}", document)
+
+
+def test_the_surface_is_the_pinned_one(project):
+    pinned = set((Path(__file__).parent / "surface.txt").read_text().splitlines())
+    current = {line.strip() for line in (*in_code(), *in_json(project))}
+    (proposed := project.base / "surface.txt").write_text("\n".join(sorted(current)) + "\n")
+    assert sorted(pinned - current) == [], "this breaks a promise"
+    assert sorted(current - pinned) == [], f"to promise these too, copy {proposed}"
