@@ -73,6 +73,19 @@ def test_heartbeats_and_pauses_keep_the_watch_quiet_and_a_hang_restarts(project)
     assert project.show()["attempts"][0]["cause"]["code"] == "while True: pass"
 
 
+def test_a_rank_that_raises_and_never_gets_out_is_a_failure(project):
+    script = project.script("""
+        import glaunch
+        class Stuck:
+            def __del__(self, sleep=time.sleep): sleep(600)
+        glaunch.heartbeat()
+        stuck = Stuck()
+        raise KeyError("first")
+    """)
+    result = project.run("--hang-timeout", 0.5, script)
+    assert (result.code, project.show()["cause"]["exception"]["type"]) == (1, "KeyError"), result
+
+
 def test_start_up_has_its_own_grace_and_output_counts_until_the_first_progress(project):
     script = project.script("""
         time.sleep(1.5)

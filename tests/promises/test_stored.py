@@ -1,9 +1,13 @@
 """What users have stored opens in every later release. The samples in `stored/` are never rewritten."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+
+from glaunch_plugins.autodl.ledger import Ledger
+from synthetic import write_kineto
 
 STORED = Path(__file__).parent / "stored/format-1"
 
@@ -47,3 +51,26 @@ def test_a_run_on_two_hosts(project, state):
         "nodeb",
     ]
     assert project.run("logs", "remote").lines == ["[0] rank 0 attempt 0", "[1] rank 1 attempt 0"]
+
+
+def test_the_pools_state(tmp_path):
+    ledger = Ledger(shutil.copytree(STORED / "autodl", tmp_path / "autodl"), "service")
+    (record,) = ledger.read().values()
+    assert (record.state, record.id, record.price, ledger.owns(record.name)) == (
+        "kept",
+        "pro-0123456789ab",
+        1.97,
+        True,
+    )
+
+
+def test_an_analysis_still_has_all_that_a_stored_one_has(project):
+    write_kineto(project.path / "traces", 2, late={1: 20_000})
+    assert project.run("analyze", "traces", "-o", "out").code == 0
+    stored, fresh = (
+        json.loads(next(top.rglob("summary.json")).read_text()) for top in (STORED, project.path / "out")
+    )
+    assert stored.keys() <= fresh.keys()
+    assert [(f["kind"], f["ranks"]) for f in stored["findings"]] == [
+        (f["kind"], f["ranks"]) for f in fresh["findings"]
+    ]

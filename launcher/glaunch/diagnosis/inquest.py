@@ -98,9 +98,11 @@ class Inquest:
         attempt = self._attempt
         stream, ended = attempt.streams[rank][1], attempt.exits.get(rank)
         tail = stream.tail.decode(errors="replace") if ended and ended.exit_code else ""
+        probe = self._probes.by_rank.get(rank)
         found = examine(
             ended,
-            self._probes.by_rank.get(rank),
+            # A wrapper script may go on after one of its interpreters has failed.
+            probe if ended or (probe and probe.is_open) else None,
             tail,
             attempt.error_file(rank),
             peak=attempt.peaks.get(rank),

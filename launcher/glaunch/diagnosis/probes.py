@@ -129,6 +129,7 @@ class Probes:
                 self.progressed_at = time.monotonic()
         elif kind == "\x01leaving":
             probe.left_at = time.monotonic()
+            self.progressed_at = self.progressed_at and probe.left_at  # An exit takes time too.
             probe.exceptions = json.loads(content or "[]")
         elif kind == "\x01picture":
             probe.picture = json.loads(content)
