@@ -1,7 +1,6 @@
 """One launch from start to end: choose the provider, let it prepare and submit, and keep the record."""
 
 import os
-import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,6 +10,7 @@ from glaunch import messages
 from glaunch.config.job import WITHOUT_EFFECT
 from glaunch.config.resolve import Resolved
 from glaunch.errors import LAUNCHER_FAILED, SIGNAL_BASE, GlaunchError, UsageError, reason
+from glaunch.interrupts import interrupted_by_signals, signal_of
 from glaunch.masking import scrubbed, secret_values
 from glaunch.plan import preflight
 from glaunch.plan.build import Planner
@@ -33,11 +33,6 @@ if TYPE_CHECKING:
     from glaunch.host.model import Host
     from glaunch.remote.bundle import Bundle
     from glaunch.runs.run import Run
-
-
-class _Terminated(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        self.number = number
 
 
 class PreparedLaunch:
@@ -173,7 +168,7 @@ class PreparedLaunch:
         return in_background(self.run_id, self.folder, run_quietly)
 
     def _recorded(self, command: Sequence[str]) -> Outcome:
-        with _interrupted_by_signals():
+        with interrupted_by_signals():
             site = (
                 self._planner.site if self._planner else self._ordered_site or Site(self.run_id, self.folder)
             )
@@ -187,8 +182,7 @@ class PreparedLaunch:
             try:
                 outcome = self._submit()
             except KeyboardInterrupt as interrupt:
-                number = interrupt.number if isinstance(interrupt, _Terminated) else signal.SIGINT
-                outcome = self._ended_early("stopped", SIGNAL_BASE + number)
+                outcome = self._ended_early("stopped", SIGNAL_BASE + signal_of(interrupt))
             except Exception as error:
                 code = error.exit_code if isinstance(error, GlaunchError) else LAUNCHER_FAILED
                 record.explain(reason(error))
@@ -235,7 +229,8 @@ class PreparedLaunch:
         settings = [
             f"{key}={value}" for table in tables for key, value in table.items() if isinstance(value, str)
         ]
-        named = {variables[name] for name in self.job.secret if variables[name]}
+        # Masking a value of a letter or two would only damage the logs.
+        named = {variables[name] for name in self.job.secret if len(variables[name]) > 3}
         return secret_values(variables, [*self.job.args, *settings]) | named
 
     def _ended_early(self, status: str, code: int) -> Outcome:
@@ -275,23 +270,3 @@ def _not_the_providers_fault() -> Iterator[None]:
         raise
     except Exception as error:
         raise GlaunchError(f"unexpected failure: {reason(error)}. Add --verbose to see where.") from error
-
-
-@contextmanager
-def _interrupted_by_signals() -> Iterator[None]:
-    """Let SIGTERM and SIGHUP unwind a provider as Ctrl-C does, so that it can release what it holds."""
-
-    def interrupt(number: int, frame: object) -> None:
-        raise _Terminated(number)
-
-    handlers = {signal.SIGTERM: interrupt, signal.SIGHUP: interrupt}
-    # A scheduler's warning that comes before the workers run, or after, must not kill glaunch.
-    handlers |= dict.fromkeys((signal.SIGUSR1, signal.SIGUSR2), lambda number, frame: None)
-    defaults = [number for number in handlers if signal.getsignal(number) == signal.SIG_DFL]
-    for number in defaults:
-        signal.signal(number, handlers[number])
-    try:
-        yield
-    finally:
-        for number in defaults:
-            signal.signal(number, signal.SIG_DFL)

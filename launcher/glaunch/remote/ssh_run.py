@@ -5,7 +5,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,6 +15,7 @@ from glaunch.provider import Launch
 from glaunch.remote.bundle import Bundle
 from glaunch.remote.connection import LinkError
 from glaunch.remote.fetching import Fetch, Fetched
+from glaunch.remote.in_parallel import on_all, on_each, raise_together, syncing
 from glaunch.remote.ssh_host import SshHost, shell_command
 from glaunch.remote.ssh_node import SshNode, link_timeout
 from glaunch.rendezvous.addresses import is_loopback
@@ -24,7 +24,6 @@ from glaunch.runs.outcome import Outcome
 from glaunch.runs.run import Run, stored
 from glaunch.supervise.file_limit import raise_file_limit
 
-_AT_ONCE = 64
 _STOPPING_MARGIN = 45.0
 _NAMED = 5
 
@@ -74,11 +73,9 @@ class SshRun(ExitStack):
             node.connection.ask("place_code", code)
 
         try:
-            self._on_all(place)
+            on_all(self._nodes, place)
         except GlaunchError:
-            self._on_each(
-                [node for node in self._nodes if node.about], lambda node: node.connection.ask("remove")
-            )
+            on_each([node for node in self._nodes if node.about], lambda node: node.connection.ask("remove"))
             raise
         self._code_folder = f"{self._nodes[0].about['folder']}/project/code"
         self._run.remember(remote_folder=self._code_folder)
@@ -105,12 +102,12 @@ class SshRun(ExitStack):
 
         is_tied = not (outlives_link or launch.job.detach)
         if self._code_folder:
-            self._on_all(wake)
+            on_all(self._nodes, wake)
         else:
             self.ship(bundle)
         orders = {node: self._order(launch, bundle, node, is_tied, settings).encode() for node in self._nodes}
         try:
-            self._on_all(begin)
+            on_all(self._nodes, begin)
         except GlaunchError:
             self.stop()
             raise
@@ -121,7 +118,7 @@ class SshRun(ExitStack):
         On `KeyboardInterrupt` the job is stopped first. A host that cannot be reached again raises `GlaunchError`.
         """
         interrupts: list[KeyboardInterrupt] = []
-        with self._syncing() as wait, _not_suspended(any(node.is_on_lifeline for node in self._nodes)):
+        with syncing(self._nodes) as wait, _not_suspended(any(node.is_on_lifeline for node in self._nodes)):
 
             def goes_on(pause: float) -> bool:
                 try:
@@ -148,37 +145,37 @@ class SshRun(ExitStack):
         if launch.job.detach and any(node.is_alive and not node.problem for node in self._nodes):
             return Outcome(run_id=self._run.id, status="running", exit_code=0)
         if not (outcome := self._run.outcome_of_nodes()) or outcome.status == "stopped":
-            self._raise([node.problem for node in self._nodes if node.problem and node.is_alive])
+            raise_together([node.problem for node in self._nodes if node.problem and node.is_alive])
         return outcome or self._vanished()
 
     def outcome(self) -> Outcome | None:
         """`None` while the job runs. Otherwise the run is concluded."""
-        problems = self._on_each(self._nodes, SshNode.sync)
+        problems = on_each(self._nodes, SshNode.sync)
         if any(node.is_alive for node in self._nodes):
             return None
         if not (outcome := self._run.outcome_of_nodes()):
-            self._raise(problems)
+            raise_together(problems)
         self._run.conclude(outcome := outcome or self._vanished())
         return outcome
 
     def logs(self, ranks: Collection[int] | None, follow: bool) -> Iterator[LogChunk]:
         """What was copied earlier is given even if a host cannot be reached."""
-        for problem in self._on_each(self._nodes, SshNode.sync):
+        for problem in on_each(self._nodes, SshNode.sync):
             messages.warn(f"{problem} Its logs may be incomplete.")
         if not follow:
             yield from self._run.read_logs(ranks)
             return
-        with self._syncing() as wait:
+        with syncing(self._nodes) as wait:
             yield from self._run.read_logs(ranks, wait)
 
     def stop(self) -> None:
         """End the job and wait until it has ended. The run is then concluded."""
         self._ask_to_stop()
-        with self._syncing() as wait:
+        with syncing(self._nodes) as wait:
             self._await_end(wait)
         if outcome := self._run.outcome_of_nodes():
             self._run.conclude(outcome)
-        self._raise([node.problem for node in self._nodes if node.problem and node.is_alive is not False])
+        raise_together([node.problem for node in self._nodes if node.problem and node.is_alive is not False])
 
     def fetch(self, globs: Sequence[str] = ()) -> Fetched:
         """Bring back what `globs` name, else what `--fetch` did, else all that changed up to `--fetch-size`."""
@@ -191,14 +188,14 @@ class SshRun(ExitStack):
 
         reachable = [node for node in self._nodes if not (node.problem and node.is_alive)]
         problems = [
-            *self._on_each(reachable, look),
+            *on_each(reachable, look),
             *(node.problem for node in self._nodes if node not in reachable),
         ]
         fetch.fetched.problems += map(str, problems)
         chosen = fetch.choose(listings)
         try:
             holders = [self._nodes[index] for index in chosen]
-            self._on_each(holders, lambda node: node.send_results(chosen[node.index], fetch))
+            on_each(holders, lambda node: node.send_results(chosen[node.index], fetch))
         finally:
             fetch.finish()
         return fetch.fetched
@@ -216,7 +213,7 @@ class SshRun(ExitStack):
         """Remove the run's files from the hosts, if it has ended. True if they are gone."""
         if any(node.is_alive is not False for node in self._nodes):
             return False
-        return not self._on_each(self._nodes, lambda node: node.connection.ask("remove"))
+        return not on_each(self._nodes, lambda node: node.connection.ask("remove"))
 
     def _order(
         self, launch: Launch, bundle: Bundle, node: SshNode, is_tied: bool, settings: dict[str, Any]
@@ -241,67 +238,6 @@ class SshRun(ExitStack):
         return launch.order(
             bundle=bundle, cluster=cluster, record=record, is_quiet=True, has_lifeline=is_tied, **settings
         )
-
-    def _on_each(self, nodes: Sequence[SshNode], action: Callable[[SshNode], object]) -> list[GlaunchError]:
-        """In parallel. Gives the errors."""
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            futures = [pool.submit(action, node) for node in nodes]
-            try:
-                errors = [future.exception() for future in futures]
-            except KeyboardInterrupt:
-                for node in nodes:
-                    node.abort()
-                raise
-        for error in errors:
-            if error and not isinstance(error, GlaunchError):
-                raise error
-        return [error for error in errors if isinstance(error, GlaunchError)]
-
-    def _on_all(self, action: Callable[[SshNode], object]) -> None:
-        self._raise(self._on_each(self._nodes, action))
-
-    @staticmethod
-    def _raise(errors: Sequence[GlaunchError]) -> None:
-        if errors:
-            more = [f"{len(errors) - _NAMED} more hosts failed."] * (len(errors) > _NAMED)
-            raise GlaunchError("\n  ".join([*map(str, errors[:_NAMED]), *more]))
-
-    @contextmanager
-    def _syncing(self) -> Iterator[Callable[[float], bool]]:
-        """Gives a function that waits up to so many seconds for news, and says whether more may come."""
-        halt, news = threading.Event(), threading.Event()
-        active = set(self._nodes)
-
-        def keep_in_sync(node: SshNode) -> None:
-            try:
-                node.keep_in_sync(halt, news)
-            except GlaunchError as error:
-                node.problem = error
-            finally:
-                active.remove(node)
-                news.set()
-
-        def wait(pause: float) -> bool:
-            if active:
-                news.wait(pause)
-                news.clear()
-            return bool(active)
-
-        threads = {
-            node: threading.Thread(target=keep_in_sync, args=(node,), daemon=True) for node in self._nodes
-        }
-        for thread in threads.values():
-            thread.start()
-        try:
-            yield wait
-        finally:
-            halt.set()
-            deadline = time.monotonic() + 2
-            for node, thread in threads.items():
-                thread.join(max(deadline - time.monotonic(), 0))
-                if thread.is_alive():
-                    node.abort()
-                    thread.join()
 
     def _ask_to_stop(self) -> None:
         for node in self._nodes:

@@ -1,0 +1,34 @@
+"""Signals while a provider has control, outside the supervisor."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class _Terminated(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def signal_of(interrupt: KeyboardInterrupt) -> int:
+    return interrupt.number if isinstance(interrupt, _Terminated) else signal.SIGINT
+
+
+@contextmanager
+def interrupted_by_signals() -> Iterator[None]:
+    """Let SIGTERM and SIGHUP unwind a provider as Ctrl-C does, so that it can release what it holds."""
+
+    def interrupt(number: int, frame: object) -> None:
+        raise _Terminated(number)
+
+    handlers = {signal.SIGTERM: interrupt, signal.SIGHUP: interrupt}
+    # A scheduler's warning that comes before the workers run, or after, must not kill glaunch.
+    handlers |= dict.fromkeys((signal.SIGUSR1, signal.SIGUSR2), lambda number, frame: None)
+    defaults = [number for number in handlers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in defaults:
+        signal.signal(number, handlers[number])
+    try:
+        yield
+    finally:
+        for number in defaults:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,75 @@
+"""Doing one thing on many hosts at once."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from glaunch.errors import GlaunchError
+from glaunch.remote.ssh_node import SshNode
+
+_AT_ONCE = 64
+_NAMED = 5
+
+
+def on_each(nodes: Sequence[SshNode], action: Callable[[SshNode], object]) -> list[GlaunchError]:
+    """Gives the errors."""
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        futures = [pool.submit(action, node) for node in nodes]
+        try:
+            errors = [future.exception() for future in futures]
+        except KeyboardInterrupt:
+            for node in nodes:
+                node.abort()
+            raise
+    for error in errors:
+        if error and not isinstance(error, GlaunchError):
+            raise error
+    return [error for error in errors if isinstance(error, GlaunchError)]
+
+
+def on_all(nodes: Sequence[SshNode], action: Callable[[SshNode], object]) -> None:
+    raise_together(on_each(nodes, action))
+
+
+def raise_together(errors: Sequence[GlaunchError]) -> None:
+    if errors:
+        more = [f"{len(errors) - _NAMED} more hosts failed."] * (len(errors) > _NAMED)
+        raise GlaunchError("\n  ".join([*map(str, errors[:_NAMED]), *more]))
+
+
+@contextmanager
+def syncing(nodes: Sequence[SshNode]) -> Iterator[Callable[[float], bool]]:
+    """Gives a function that waits up to so many seconds for news, and says whether more may come."""
+    halt, news = threading.Event(), threading.Event()
+    active = set(nodes)
+
+    def keep_in_sync(node: SshNode) -> None:
+        try:
+            node.keep_in_sync(halt, news)
+        except GlaunchError as error:
+            node.problem = error
+        finally:
+            active.remove(node)
+            news.set()
+
+    def wait(pause: float) -> bool:
+        if active:
+            news.wait(pause)
+            news.clear()
+        return bool(active)
+
+    threads = {node: threading.Thread(target=keep_in_sync, args=(node,), daemon=True) for node in nodes}
+    for thread in threads.values():
+        thread.start()
+    try:
+        yield wait
+    finally:
+        halt.set()
+        deadline = time.monotonic() + 2
+        for node, thread in threads.items():
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                node.abort()
+                thread.join()
