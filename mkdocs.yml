@@ -17,6 +17,8 @@ nav:
       - layouts.md
       - failures.md
       - analysis.md
+      - doctor.md
+      - frameworks.md
   - Where it runs:
       - nodes.md
       - ssh.md
