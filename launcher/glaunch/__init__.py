@@ -12,6 +12,7 @@ _HOMES = {
     "Affinity": "placement.api",
     "Binding": "placement.api",
     "Bundle": "remote.bundle",
+    "Check": "provider",
     "Cluster": "cluster",
     "Device": "host.model",
     "Event": "events",
@@ -64,6 +65,7 @@ __all__ = [
     "Affinity",
     "Binding",
     "Bundle",
+    "Check",
     "Cluster",
     "Device",
     "Event",
@@ -129,7 +131,7 @@ if TYPE_CHECKING:
     from glaunch.placement.api import Affinity, Binding, Place, Topology
     from glaunch.placement.node import Node
     from glaunch.plan.model import Plan, Worker
-    from glaunch.provider import Launch, Provider, Request
+    from glaunch.provider import Check, Launch, Provider, Request
     from glaunch.python_launch import launch
     from glaunch.remote.bundle import Bundle
     from glaunch.remote.fetching import Fetch, Fetched

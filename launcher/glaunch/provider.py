@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+    from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
     from glaunch.cluster import Cluster
     from glaunch.config.job import Job
@@ -27,6 +27,23 @@ class Request:
     """The workers that will run on this machine, if any."""
     details: Mapping[str, Any] | None = None
     """JSON data on whatever else it will do. Secret-looking values are masked when it is shown or stored."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One line of `glaunch doctor`."""
+
+    name: str
+    """What was looked at. Several checks may share it."""
+    status: Literal["ok", "warning", "problem", "skipped"]
+    """A problem would stop the job. A warning may slow it, or stop some jobs."""
+    message: str
+    fix: str | None = None
+    """What to do about it, unless the message says so."""
+
+    def __post_init__(self) -> None:
+        if self.status not in ("ok", "warning", "problem", "skipped"):
+            raise ValueError(f"a check's status is ok, warning, problem or skipped, not {self.status!r}")
 
 
 class Launch(Protocol):
@@ -106,6 +123,8 @@ class Provider(ABC):
     """
 
     name: str
+    is_free: bool = False
+    """Whether a short job costs nothing, so that `glaunch doctor` may submit one without being told to."""
 
     @abstractmethod
     def prepare(self, launch: Launch) -> Request:
@@ -119,6 +138,13 @@ class Provider(ABC):
         Under `--detach`, a request with a plan is submitted in the background. For one without, return as
         soon as the job can go on alone, with the status `running` and the exit code 0.
         """
+
+    def check(self, launch: Launch) -> Iterable[Check]:
+        """Try the credentials and the connection for `glaunch doctor`, and change, rent and submit nothing.
+
+        It is called after `prepare`, even if that has failed. A `GlaunchError` counts as a problem.
+        """
+        return ()
 
     def status(self, run: Run) -> str:
         """The state of a run whose record has no outcome: one of the words in `Run.status`, or `pending`.

@@ -10,6 +10,7 @@ import glaunch
 from glaunch_plugins.aihc.account import Account
 from glaunch_plugins.aihc.attending import Attendant, UnattendedError
 from glaunch_plugins.aihc.bos import Folder, Store
+from glaunch_plugins.aihc.checks import checks
 from glaunch_plugins.aihc.client import Client
 from glaunch_plugins.aihc.creation import jobs_named
 from glaunch_plugins.aihc.errors import AihcError
@@ -62,6 +63,9 @@ class AihcProvider(glaunch.Provider):
                     f"where that data source is mounted, run: glaunch analyze {shipment.records}/profile"
                 )
         return outcome
+
+    def check(self, launch: glaunch.Launch) -> Iterator[glaunch.Check]:
+        return checks(self._settings, self._account)
 
     def status(self, run: glaunch.Run) -> str:
         try:

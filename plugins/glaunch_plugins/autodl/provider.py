@@ -6,6 +6,7 @@ from typing import Any
 
 import glaunch
 from glaunch_plugins.autodl import timer
+from glaunch_plugins.autodl.checks import checks
 from glaunch_plugins.autodl.cloud import Offer
 from glaunch_plugins.autodl.console_api import MARKET_PATH, market_query
 from glaunch_plugins.autodl.fleet import APIS, Fleet
@@ -75,6 +76,9 @@ class AutoDLProvider(glaunch.Provider):
         finally:
             if tenancy:
                 _report_cost(tenancy, launch)
+
+    def check(self, launch: glaunch.Launch) -> Iterator[glaunch.Check]:
+        return checks(self._settings)
 
     def status(self, run: glaunch.Run) -> str:
         if run.status == "running" or run.facts.get("is_past_asking"):

@@ -21,6 +21,7 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 class SlurmProvider(glaunch.Provider):
     name = "slurm"
+    is_free = True
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -59,6 +60,18 @@ class SlurmProvider(glaunch.Provider):
             if watcher and not watcher.state.has_ended:
                 _cancel(watcher.job_id)
             raise
+
+    def check(self, launch: glaunch.Launch) -> Iterator[glaunch.Check]:
+        # Unlike a ping, this needs the user's credential.
+        call(["scontrol", "--oneliner", "show", "partition"])
+        yield glaunch.Check("slurm", "ok", "The controller answers.")
+        try:
+            call(["sbatch", "--test-only"], batch_script(launch, self._settings), _environment(launch))
+        except RefusedError as error:
+            fix = "Check --nnodes and [plugins.slurm] against sinfo; glaunch --dry-run shows the script."
+            yield glaunch.Check("slurm", "problem", str(error), fix)
+        else:
+            yield glaunch.Check("slurm", "ok", "sbatch would accept the job.")
 
     def status(self, run: glaunch.Run) -> str:
         if "slurm_job" not in run.facts:
@@ -101,13 +114,9 @@ class SlurmProvider(glaunch.Provider):
         run.conclude(watcher.outcome())
 
 
-def _submit(launch: glaunch.Launch, request: glaunch.Request) -> str:
-    assert request.details is not None
-    os.makedirs(os.path.dirname(path := order_path(launch.run_id)), 0o700, exist_ok=True)
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        file.write(launch.order(record=launch.folder, is_quiet=True))
+def _environment(launch: glaunch.Launch) -> dict[str, str]:
     # Slurm stores a job's environment. And what this shell has from a job that it is in does not fit the new one.
-    environment = {
+    return {
         name: value
         for name, value in os.environ.items()
         if name not in launch.job.secret
@@ -116,8 +125,15 @@ def _submit(launch: glaunch.Launch, request: glaunch.Request) -> str:
             or name in ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
         )
     }
+
+
+def _submit(launch: glaunch.Launch, request: glaunch.Request) -> str:
+    assert request.details is not None
+    os.makedirs(os.path.dirname(path := order_path(launch.run_id)), 0o700, exist_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(launch.order(record=launch.folder, is_quiet=True))
     try:
-        answer = call(request.details["command"], request.details["script"], environment)
+        answer = call(request.details["command"], request.details["script"], _environment(launch))
     except RefusedError as error:
         os.unlink(path)
         raise glaunch.GlaunchError(f"{error} Check [plugins.slurm]; --dry-run shows the script.") from None

@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import glaunch
 from glaunch_plugins.ssh import hosts
+
+_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Settings:
 
 class SshProvider(glaunch.Provider):
     name = "ssh"
+    is_free = True
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -54,6 +58,16 @@ class SshProvider(glaunch.Provider):
             if outcome.status != "running":
                 self._collect(run, remote)
             return outcome
+
+    def check(self, launch: glaunch.Launch) -> Iterator[glaunch.Check]:
+        chosen = self._chosen_hosts(launch)
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            failures = list(filter(None, pool.map(_login_failure, chosen)))
+        yield from (glaunch.Check("ssh", "problem", failure) for failure in failures)
+        if len(failures) < len(chosen):
+            yield glaunch.Check(
+                "ssh", "ok", f"Logged in to {len(chosen) - len(failures)} of {len(chosen)} hosts."
+            )
 
     def status(self, run: glaunch.Run) -> str:
         if run.status == "running" or "remote_folder" not in run.facts:
@@ -121,6 +135,15 @@ class SshProvider(glaunch.Provider):
         if fetched.files or not fetched.is_complete:
             (glaunch.note if fetched.is_complete else glaunch.warn)(fetched.summary)
         _tidy(run, remote, fetched)
+
+
+def _login_failure(host: glaunch.SshHost) -> str | None:
+    try:
+        done = host.run("true", timeout=20)
+    except glaunch.GlaunchError as error:
+        return str(error)
+    said = (done.stderr or done.stdout).strip().rpartition("\n")[2]
+    return f"{host} runs no shell commands for this login: {said}" if done.returncode else None
 
 
 def _tidy(run: glaunch.Run, remote: glaunch.SshRun, fetched: glaunch.Fetched) -> None:

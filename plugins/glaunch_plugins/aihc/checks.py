@@ -1,0 +1,22 @@
+"""For `glaunch doctor`. Every request here only reads."""
+
+import io
+from collections.abc import Iterator
+
+import glaunch
+from glaunch_plugins.aihc.account import Account
+from glaunch_plugins.aihc.bos import Folder, Store
+from glaunch_plugins.aihc.settings import Settings
+
+
+def checks(settings: Settings, account: Account) -> Iterator[glaunch.Check]:
+    client = account.client()
+    next(client.list_jobs(page_size=1), None)
+    yield glaunch.Check("aihc", "ok", f"{client.endpoint} accepts the keys for the queue {client.queue}.")
+    if url := settings.code if (settings.code or "").startswith("bos:") else settings.bucket:
+        folder = Folder.parse(url)
+        # Only keys that may read the bucket are told that an object is absent.
+        Store(account.bos_endpoint, account.credentials, folder, settings.poll / 2).get(
+            "doctor", io.BytesIO()
+        )
+        yield glaunch.Check("aihc", "ok", f"{folder} can be read.")
