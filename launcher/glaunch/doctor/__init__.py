@@ -1,0 +1,1 @@
+"""`glaunch doctor`: what would stop or slow a job."""

@@ -1,0 +1,27 @@
+"""Loading every plugin, also those that this job would not."""
+
+from collections.abc import Iterator
+
+from glaunch.config.resolve import Resolved
+from glaunch.errors import GlaunchError
+from glaunch.messages import counted
+from glaunch.provider import Check
+from glaunch.registry.registry import Registry
+
+
+def plugin_checks(resolved: Resolved) -> Iterator[Check]:
+    """A fault is a warning here. If it stops this job, the launch's own check says so."""
+    registry = Registry(resolved.job.plugin, resolved.winners.plugins)
+    found = []
+    for source in registry.enabled:
+        try:
+            if not registry.load(source):
+                message = f"the plugin {source} cannot be imported: {registry.failures[source].rstrip('.')}."
+                fix = f"Repair or uninstall it, or turn it off with -p no:{source.name}."
+                found.append(Check("plugins", "warning", message, fix))
+            elif source.name in resolved.winners.plugins:
+                registry.settings(source)
+        except GlaunchError as error:
+            found.append(Check("plugins", "warning", str(error)))
+    names = {source.name for source in registry.enabled}
+    yield from dict.fromkeys(found) or [Check("plugins", "ok", f"{counted(len(names), 'plugin')} loaded")]
