@@ -18,6 +18,7 @@ SUBCOMMANDS = (
     analyze.analyze,
     host.host,
     completion.launch_stand_in("config"),
+    completion.launch_stand_in("doctor"),
     plugins.plugins,
     completion.completion,
 )
@@ -28,6 +29,10 @@ def run_command(words: list[str]) -> int:
         # It takes the command line of a launch, which click cannot parse.
         config.config(words[1:])
         return 0
+    if words[:1] == ["doctor"]:
+        from glaunch.cli.doctor import doctor
+
+        return doctor(words[1:])
     return run_click(SUBCOMMANDS, words)
 
 

@@ -14,6 +14,11 @@ from glaunch.errors import GlaunchError
 from glaunch.registry.source import installed_sources
 from glaunch.runs.run import all_runs
 
+_SUMMARIES = {
+    "launch": "Run a job.",
+    "config": "Show each setting and its source.",
+    "doctor": "Find what would stop or slow a job.",
+}
 _Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
 
 
@@ -75,9 +80,12 @@ def launch_stand_in(name: str) -> click.Command:
         for key, option in FLAGS.items()
     ]
     parameters.append(click.Argument(["script"], nargs=-1, type=click.Path()))
-    summary = "Run a job." if name == "launch" else "Show each setting and its source."
+    if name == "doctor":
+        parameters.append(
+            click.Option(["--submit"], is_flag=True, help="Run a job even where it costs money.")
+        )
     settings = {"allow_interspersed_args": False, "ignore_unknown_options": True}
-    return click.Command(name, settings, params=parameters, help=summary, add_help_option=False)
+    return click.Command(name, settings, params=parameters, help=_SUMMARIES[name], add_help_option=False)
 
 
 def _offering(words: Callable[[], list[str]]) -> _Completer:

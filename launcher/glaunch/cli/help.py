@@ -20,6 +20,7 @@ _COMMANDS = """\
 Commands (each has its own --help):
   runs, show, logs, stop    Look at runs, or end one. Also: stacks, fetch.
   analyze                   Find the slow rank or link in profiles.
+  doctor                    Find what would stop or slow a job.
   host, config, plugins     See what is in effect. Also: completion."""
 
 

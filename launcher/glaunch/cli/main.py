@@ -15,6 +15,7 @@ COMMANDS = (
     "analyze",
     "host",
     "config",
+    "doctor",
     "plugins",
     "completion",
 )
