@@ -18,7 +18,7 @@ _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl", "xpu": "xccl"}
 _PATIENCE = timedelta(seconds=120)
 _SMALL_TRIES, _LARGE_TRIES = 15, 3
 _SMALLEST, _LARGEST_ON_CPU, _LARGEST = 1 << 18, 1 << 24, 1 << 28
-_LONG_ENOUGH = 0.05
+_LONG_ENOUGH, _LATENCIES = 0.1, 50
 
 
 def rounds(nodes: int) -> list[list[tuple[int, int]]]:
@@ -83,20 +83,23 @@ class AllReduce:
         self._seconds(group, members, 4)  # The first call connects.
         latency = statistics.median(self._seconds(group, members, 4) for _ in range(_SMALL_TRIES))
         size, largest = _SMALLEST, _LARGEST_ON_CPU if self._device == "cpu" else _LARGEST
-        while size < largest and self._slowest(group, self._seconds(group, members, size)) < _LONG_ENOUGH:
+        while True:
+            seconds = min(self._seconds(group, members, size) for _ in range(_LARGE_TRIES))
+            # On a busy or distant node, a short one would measure the latency again.
+            if size >= largest or seconds > max(_LONG_ENOUGH, _LATENCIES * latency):
+                break
             size *= 4
-        seconds = statistics.median(self._seconds(group, members, size) for _ in range(_LARGE_TRIES))
         # The bus bandwidth of nccl-tests, which can be compared with a link's speed whatever the group's size.
         moved = size * 2 * (members - 1) / members
         return {"latency_us": round(latency * 1e6, 1), "bytes_per_second": round(moved / seconds)}
 
     def _slowest(self, group: Any, seconds: float) -> float:
-        """All members must choose the same next size."""
         agreed = self._torch.tensor([seconds], device=self._device)
         self._dist.all_reduce(agreed, self._dist.ReduceOp.MAX, group)
         return float(agreed.item())
 
     def _seconds(self, group: Any, members: int, size: int) -> float:
+        """The slowest member's, the same for all. A sender is done while its data still waits in a buffer."""
         numbers = self._torch.ones(size // 4, device=self._device)
         self._slowest(group, 0.0)  # So that all start together.
         began = time.perf_counter()
@@ -105,4 +108,4 @@ class AllReduce:
         seconds = time.perf_counter() - began
         if not (numbers == members).all():
             raise ArithmeticError(f"an all-reduce of {size} bytes gave a wrong sum")
-        return seconds
+        return self._slowest(group, seconds)

@@ -91,10 +91,11 @@ def _run_trial(report: Report, trial: Rehearsal) -> None:
     for output in outputs:
         report.read(output)
     if not (outcome.ok and report.all_reduce):
-        fix = (
-            f"See glaunch show {outcome.run_id} and glaunch logs {outcome.run_id}. The nodes must reach each "
-            "other on any port."
-        )
+        fix = f"See glaunch show {outcome.run_id} and glaunch logs {outcome.run_id}."
+        if report.nodes and all(
+            facts.get("torch", {}).get("has_distributed") for facts in report.nodes.values()
+        ):
+            fix += " The nodes must reach each other on any port."
         report.add(
             [Check("all-reduce", "problem", f"The job failed with exit code {outcome.exit_code}.", fix)]
         )

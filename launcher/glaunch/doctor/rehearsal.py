@@ -118,16 +118,17 @@ class Rehearsal(PreparedLaunch):
         return Rehearsal(_changed(self._resolved, _KEPT, **settings), is_users=False)
 
     def run_quietly(self) -> tuple[Outcome, list[bytes]]:
-        """Gives the outcome, and each rank's standard output."""
+        """Gives the outcome, and what each stream of each rank has written."""
         if self.refusal:
             raise self.refusal
         with _without_output(), self._deadline():
             outcome = self.carry_out(_SOURCE.split())
-        output: dict[int, bytes] = {}
+        output: dict[tuple[int, str], bytes] = {}
         if outcome.status != "stopped":
             with blamed_on(self._owner, "logs"):
                 for chunk in self._provider.logs(Run(self.run_id), ranks=None, follow=False):
-                    output[chunk.rank] = output.get(chunk.rank, b"") + chunk.data
+                    stream = chunk.rank, chunk.stream
+                    output[stream] = output.get(stream, b"") + chunk.data
         return outcome, list(output.values())
 
     @contextmanager

@@ -1,0 +1,1 @@
+"""`glaunch doctor`."""
