@@ -14,7 +14,7 @@ def train(device: str) -> None:
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     torch.manual_seed(0)
     layers = [nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True) for _ in range(2)]
-    model = nn.Sequential(*layers, nn.Linear(16, 16))
+    model = nn.Sequential(*layers, nn.LayerNorm(16))
     for module in (*layers, model):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)

@@ -1,7 +1,6 @@
 """The paid providers, against their stand-ins on loopback."""
 
 from contextlib import closing
-from functools import partial
 
 import pytest
 
@@ -40,20 +39,18 @@ def aihc(project):
         yield cloud
 
 
-def test_autodl_is_only_read_without_the_users_word(project, autodl):
-    found = examine(project)
+def test_autodl_is_only_read_without_the_users_word(doctor, autodl):
+    found = doctor()
     assert "accepts the token" in found.said("autodl", "ok")
     assert "100.00 yuan" in found.said("autodl", "ok")
     assert "Add --submit" in found.said("all-reduce", "skipped")
-    assert "No machine on the market" in examine(project, "--set", "autodl.api=console").said(
-        "autodl", "warning"
-    )
+    assert "No machine on the market" in doctor("--set", "autodl.api=console").said("autodl", "warning")
     assert not autodl.instances
 
 
-def test_autodl_rents_nothing_while_something_is_wrong(project, autodl):
+def test_autodl_rents_nothing_while_something_is_wrong(doctor, autodl):
     def problem(*words, **env):
-        return examine(project, "--submit", *words, env=env).said("autodl", "problem")
+        return doctor("--submit", *words, **env).said("autodl", "problem")
 
     assert "needs a token" in problem(AUTODL_TOKEN="")
     assert "does not accept the token" in problem(AUTODL_TOKEN="another-token")
@@ -72,18 +69,18 @@ def test_an_autodl_instance_is_looked_at_and_released(project, autodl):
     project.write("torch.py", "raise OSError('libcuda.so.1 is gone')")
     found = examine(project, "--submit")
     assert "libcuda.so.1" in found.said("torch", "problem"), found.result
-    assert [instance.status for instance in autodl.instances.values()] == ["released"]
+    assert project.show()["facts"]["instance"].startswith("pro-")
+    assert not autodl.instances
     assert TOKEN not in found.result.out + found.result.err
 
 
-def test_aihc_is_only_read_without_the_users_word(project, aihc):
-    doctor = partial(examine, project)
+def test_aihc_is_only_read_without_the_users_word(doctor, aihc):
     found = doctor("--set", f"aihc.code=bos://{BUCKET}/runs")
     assert len(found.checks("aihc", "ok")) == 2
     assert "Add --submit" in found.said("all-reduce", "skipped")
     assert "bucket's name" in doctor("--submit", "--set", "aihc.bucket=bos://absent").said("aihc", "problem")
     assert "aihc.queue" in doctor("--submit", "--set", "aihc.queue=absent").said("aihc", "problem")
-    assert "secret key" in doctor("--submit", env={"BCE_SECRET_ACCESS_KEY": "wrong"}).said("aihc", "problem")
+    assert "secret key" in doctor("--submit", BCE_SECRET_ACCESS_KEY="wrong").said("aihc", "problem")
     assert {request.action for request in aihc.received} == {"DescribeJobs", "GET"}
 
 

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import pytest
 
-from doctor.reading import Findings, examine
+from doctor.reading import examine
 from support.hosts import lacking
 from support.project import GLAUNCH, find_python, free_port
 
@@ -87,19 +87,19 @@ def test_a_containers_small_shared_memory_is_found(project, bare):
         ("import os; os.kill(os.getpid(), 9)", "signal 9"),
     ],
 )
-def test_a_torch_that_does_not_import_on_the_oldest_python(project, code, said):
+def test_a_torch_that_does_not_import_on_the_oldest_python(project, doctor, code, said):
     project.install("torch", {}, torch=code)
-    found = examine(project, "--python", find_python("3.8"))
+    found = doctor("--python", find_python("3.8"))
     assert found.said("python", "ok").startswith("3.8.")
     assert said in found.said("torch", "problem")
 
 
-def test_what_a_launch_would_refuse_is_a_problem_beside_the_others(project, bare):
-    found = examine(project, "--python", bare, "absent.py")
+def test_what_a_launch_would_refuse_is_a_problem_beside_the_others(doctor, bare):
+    found = doctor("--python", bare, "absent.py")
     assert "absent.py does not exist" in found.said("launch", "problem")
     assert found.checks("cpus", "ok")
-    assert "cannot run the checks" in examine(project, "--python", "/bin/false").said("python", "problem")
-    assert "Did you mean ssh?" in examine(project, "--on", "shh").said("launch", "problem")
+    assert "cannot run the checks" in doctor("--python", "/bin/false").said("python", "problem")
+    assert "Did you mean ssh?" in doctor("--on", "shh").said("launch", "problem")
 
 
 def test_bad_flags_get_one_message(project):
@@ -116,12 +116,12 @@ def test_a_node_that_is_left_alone_still_reports_on_itself(project, bare):
     assert "on each node" in found.result.err
 
 
-def test_only_the_command_line_lets_a_plugins_provider_submit(project):
+def test_only_the_command_line_lets_a_plugins_provider_submit(project, doctor):
     words = (*rented(project), "--env", "API_TOKEN=0123456789")
-    found = examine(project, *words, env={"GLAUNCH_SUBMIT": "1"})
+    found = doctor(*words, GLAUNCH_SUBMIT="1")
     assert found.said("rented", "ok") == "Logged in with *** "
     assert "Add --submit" in found.said("all-reduce", "skipped")
-    assert Findings(project.run("doctor", "--json", "--submit", "--dry-run", *words)).json["run"] is None
+    assert doctor("--submit", "--dry-run", *words).json["run"] is None
     assert not project.has("submitted")
     assert project.run("doctor", "--submit", *words).code == 130
     assert project.has("submitted", "released")
@@ -134,7 +134,7 @@ def test_a_job_that_outlasts_the_doctors_patience_is_released(project):
 
 
 @pytest.mark.parametrize("then", ["1 / 0", "yield 'fine'", "yield glaunch.Check('a', 'fine', 'b')"])
-def test_a_providers_faulty_check_names_it_and_nothing_is_submitted(project, then):
-    found = examine(project, "--submit", *rented(project, then))
+def test_a_providers_faulty_check_names_it_and_nothing_is_submitted(project, doctor, then):
+    found = doctor("--submit", *rented(project, then))
     assert "the plugin rented (from " in found.said("rented", "problem")
     assert not project.has("submitted")

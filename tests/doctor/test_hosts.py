@@ -10,7 +10,7 @@ from support.project import GLAUNCH
 def test_an_all_reduce_over_ssh_finds_the_host_with_the_slow_link(project, make_hosts):
     hosts = make_hosts("abc", needs=("sshd", "ssh", "tc"), loopback_names=True)
     project.write("glaunch.toml", f'code-size = 1\n[plugins.ssh]\nconfig = "{hosts.start_sshd()}"')
-    throttle = "tc qdisc add dev vb root tbf rate 20mbit burst 16kb latency 1s"
+    throttle = "tc qdisc add dev vb root tbf rate 50mbit burst 16kb latency 1s"
     subprocess.run(hosts.on("b", "sh", "-c", f"PATH=$PATH:/usr/sbin:/sbin; {throttle}"), check=True)
     doctor = partial(examine, project, program=hosts.on("c", GLAUNCH))
 
@@ -19,7 +19,7 @@ def test_an_all_reduce_over_ssh_finds_the_host_with_the_slow_link(project, make_
     assert (found.json["all_reduce"]["backend"], found.json["all_reduce"]["world_size"]) == ("gloo", 3)
     a, b, c = found.json["nodes"]
     assert [node["host"] for node in (a, b, c)] == ["nodea", "nodeb", "nodec"]
-    assert b["bytes_per_second"] < 1.2 * 20e6 / 8 < min(a["bytes_per_second"], c["bytes_per_second"])
+    assert b["bytes_per_second"] < 1.2 * 50e6 / 8 < min(a["bytes_per_second"], c["bytes_per_second"])
     assert all(node["latency_us"] > 0 for node in (a, b, c))
     assert [1] in [check["nodes"] for check in found.checks("all-reduce", "warning")]
     assert [check["nodes"] for check in found.checks("host-name", "warning")] == [[0, 1, 2]]

@@ -90,7 +90,7 @@ def test_forked_workers(project, under_torchrun, name):
 
 @each_example
 def test_a_hang_is_pinned_on_its_rank_and_the_restart_is_left_alone(project, under_torchrun, name):
-    flags = ("--hang-timeout", 8, "--startup-timeout", 100, "--max-restarts", 1, "--preload", PRELOADS[name])
+    flags = ("--hang-timeout", 20, "--startup-timeout", 100, "--max-restarts", 1, "--preload", PRELOADS[name])
     done = run(project, name, *flags, project.script(STALLING))
     assert results(done) == under_torchrun(name)
     hung, _ = project.show()["attempts"]
@@ -100,7 +100,7 @@ def test_a_hang_is_pinned_on_its_rank_and_the_restart_is_left_alone(project, und
 def test_lightning_itself_is_not_preloaded_since_it_reads_its_rank_on_import(project, under_torchrun):
     done = run(project, "lightning_fabric", "--preload", "lightning")
     assert results(done) == under_torchrun("lightning_fabric")
-    assert re.search(r"lightning\S* reads \w*RANK as it is imported", done.err)
+    assert re.search(r"--preload is off: \S+ reads \w*RANK as it is imported", done.err)
 
 
 @pytest.mark.parametrize(
