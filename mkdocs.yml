@@ -15,6 +15,8 @@ nav:
       - runs.md
       - placement.md
       - layouts.md
+      - frameworks.md
+      - doctor.md
       - failures.md
       - analysis.md
       - doctor.md
