@@ -19,8 +19,7 @@ _COMMON = {
 _COMMANDS = """\
 Commands (each has its own --help):
   runs, show, logs, stop    Look at runs, or end one. Also: stacks, fetch.
-  analyze                   Find the slow rank or link in profiles.
-  doctor                    Find what would stop or slow a job.
+  analyze, doctor           Find what slowed a job, or what would stop one.
   host, config, plugins     See what is in effect. Also: completion."""
 
 
