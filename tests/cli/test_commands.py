@@ -68,7 +68,7 @@ def test_every_public_name_resolves():
     [
         ("glaunch ru", ["runs", "run.toml"]),
         ("glaunch --nproc", ["--nproc-per-node"]),
-        ("glaunch --standalone --max", ["--max-restarts"]),
+        ("glaunch --standalone --nproc", ["--nproc-per-node"]),
         ("glaunch --on s", ["slurm", "ssh"]),
         ("glaunch --preset b", ["big"]),
         ("glaunch config --preset ''", ["big"]),

@@ -86,6 +86,17 @@ def test_a_rank_that_raises_and_never_gets_out_is_a_failure(project):
     assert (result.code, project.show()["cause"]["exception"]["type"]) == (1, "KeyError"), result
 
 
+def test_a_slow_exit_is_no_hang(project):
+    script = project.script("""
+        import glaunch
+        class Slow:
+            def __del__(self, sleep=time.sleep): sleep(2)
+        slow = Slow()
+        glaunch.heartbeat()
+    """)
+    assert project.run("--hang-timeout", 1, script).code == 0
+
+
 def test_start_up_has_its_own_grace_and_output_counts_until_the_first_progress(project):
     script = project.script("""
         time.sleep(1.5)

@@ -10,6 +10,8 @@ from glaunch.supervise.watch import Watch
 
 _SHORTEST_STARTUP, _STARTUP_FACTOR = 60.0, 5
 _SUSPENDED = 2.0
+# Python can take many seconds to unload large libraries.
+_SHORTEST_EXIT = 60.0
 
 
 class StallWatch:
@@ -39,9 +41,14 @@ class StallWatch:
                 now - self._began > self._startup and now - max(self._printed, self._excused) > self._timeout
             )
         else:
-            is_stalled = now - max(probes.progressed_at, self._excused) > self._timeout
+            is_stalled = now - max(probes.progressed_at, self._excused) > self._patience()
         self._looked = now
         self.cancel = self._watch.after(self._interval, self._look)
         if is_stalled != self._is_stalled:
             self._is_stalled = is_stalled
             self._tell(is_stalled)
+
+    def _patience(self) -> float:
+        living = [probe for probe in self._probes.by_rank.values() if probe.is_open]
+        is_finishing = living and all(probe.left_at is not None and not probe.exceptions for probe in living)
+        return max(self._timeout, _SHORTEST_EXIT) if is_finishing else self._timeout
