@@ -1,75 +1,74 @@
-"""`glaunch plugins`."""
+"""`glaunch plugins` and `glaunch plugins new`."""
 
-import dataclasses
-from typing import Any
+import shlex
+from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import click
 
-from glaunch.cli.printing import print_json, print_table
+from glaunch import messages
+from glaunch.cli.printing import print_json, print_table, printable
 from glaunch.cli.run_access import json_option
 from glaunch.config.layer import Given, Layer
 from glaunch.config.resolve import resolve
-from glaunch.errors import GlaunchError
-from glaunch.masking import masked
-from glaunch.registry.registry import Registry
-from glaunch.registry.settings import plain
-from glaunch.registry.source import Source
+
+if TYPE_CHECKING:
+    from glaunch.registry.listing import Listed
+
+_KINDS = ("provider", "topology", "affinity", "analysis-recipe")
 
 
-@click.command()
+@click.group(invoke_without_command=True)
 @click.option("-p", "--plugin", "requests", metavar="PLUGIN", multiple=True, help="As for a launch.")
 @json_option
 def plugins(requests: tuple[str, ...], as_json: bool) -> None:
-    """List the plugins, with their hooks and settings."""
+    """List the plugins, or start a new one.
+
+    Each is imported and asked for what it gives, so the list also says what is wrong with any.
+    """
+    if click.get_current_context().invoked_subcommand:
+        return
+    from glaunch.registry.listing import list_plugins
+
     flags = Layer()
     flags.add(Given(requests, "--plugin", "--plugin"))
-    registry = Registry(resolve(flags).job.plugin)
-    found = [_describe(registry, source) for source in registry.sources]
+    resolved = resolve(flags)
+    found = list_plugins(resolved.job.plugin, resolved.winners.plugins)
     if as_json:
-        print_json({"format": 1, "plugins": found})
+        print_json({"format": 1, "plugins": [asdict(plugin) for plugin in found]})
         return
-    print_table(("PLUGIN", "FROM", "HOOKS", "SETTINGS", "STATE"), map(_row, found))
+    print_table(("PLUGIN", "FROM", "HOOKS", "STATE", "SETTINGS"), map(_row, found))
+    problems = dict.fromkeys(text for plugin in found for text in (plugin.error, plugin.warning) if text)
+    for text in problems:
+        print(f"\n{printable(text[0].upper() + text[1:])}")
 
 
-def _describe(registry: Registry, source: Source) -> dict[str, Any]:
-    schema = error = None
-    if source in registry.enabled:
-        try:
-            schema = registry.schema(source) if registry.load(source) else None
-            error = registry.failures.get(source)
-        except GlaunchError as problem:
-            error = str(problem)
-    return {
-        "name": source.name,
-        "kind": source.kind or None,
-        "target": source.target,
-        "distribution": source.distribution or None,
-        "version": source.version or None,
-        "enabled": source in registry.enabled,
-        "hooks": registry.hooks_of(source),
-        "settings": [_setting(field) for field in dataclasses.fields(schema)] if schema else [],
-        "error": error,
-    }
+@plugins.command()
+@click.argument("folder", metavar="NAME")
+@click.option("--kind", type=click.Choice(_KINDS), required=True, help="What the plugin gives.")
+@json_option
+def new(folder: str, kind: str, as_json: bool) -> None:
+    """Write the folder NAME: a package with a working plugin and its tests."""
+    from glaunch.scaffold.package import write_package
+
+    package = write_package(folder, kind.replace("-", "_"))
+    if as_json:
+        print_json({"format": 1, **asdict(package)})
+        return
+    print("\n".join(printable(f"{package.folder}/{file}") for file in package.files))
+    steps = [f"cd {shlex.quote(package.folder)}", "pip install -e '.[test]'", "pytest", package.usage]
+    messages.note("\n  ".join([f"wrote the plugin {package.name}. Next:", *map(printable, steps)]))
 
 
-def _setting(field: dataclasses.Field[Any]) -> dict[str, Any]:
-    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-    required = default is dataclasses.MISSING
-    return {
-        "name": field.name,
-        "type": field.type.__name__ if type(field.type) is type else str(field.type),
-        "required": required,
-        "default": None if required else masked(field.name, plain(default)),
-    }
-
-
-def _row(plugin: dict[str, Any]) -> tuple[object, ...]:
-    state = "loaded when needed" if plugin["kind"] else "loaded on every run"
+def _row(plugin: "Listed") -> tuple[object, ...]:
+    hooks = [hook.removeprefix("glaunch_") for hook in plugin.hooks if hook != "glaunch_settings"]
+    state = "every run" if plugin.on_every_run else "when needed"
     return (
-        plugin["name"],
-        f"{plugin['distribution']} {plugin['version']}" if plugin["distribution"] else plugin["target"],
-        ", ".join(hook.removeprefix("glaunch_") for hook in plugin["hooks"] if hook != "glaunch_settings")
-        or None,
-        ", ".join(setting["name"] for setting in plugin["settings"]) or None,
-        f"broken: {plugin['error']}" if plugin["error"] else state if plugin["enabled"] else "turned off",
+        plugin.name,
+        f"{plugin.distribution} {plugin.version or ''}"
+        if plugin.distribution
+        else plugin.entry_points[plugin.name],
+        ", ".join(hooks) or None,
+        "broken" if plugin.error else state if plugin.enabled else "turned off",
+        ", ".join(setting["name"] for setting in plugin.settings) or None,
     )

@@ -1,8 +1,9 @@
 """Calling the job's affinity and topology plugins, and checking what they give."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 
 from glaunch.config.job import LAYOUT_KEYS, Job
 from glaunch.errors import GlaunchError, UsageError
@@ -33,9 +34,7 @@ def bindings(job: Job, node: Node, registry: Registry, *, is_bound: bool) -> lis
         return [Binding(cpus=node.host.usable_cpus, threads=len(node.host.usable_cpus))] * node.local_size
     policy, owner = registry.named("affinity", name, Affinity, job=job)
     with blamed_on(owner, "bind"):
-        found = policy.bind(node)
-        _check_count(found, Binding, node, owner, "bind")
-        return [_checked_binding(binding, node, owner) for binding in found]
+        return checked_bindings(policy.bind(node), node, owner)
 
 
 def places(job: Job, node: Node, registry: Registry) -> Sequence[Place | None]:
@@ -44,31 +43,72 @@ def places(job: Job, node: Node, registry: Registry) -> Sequence[Place | None]:
         return [None] * node.local_size
     layout, owner = registry.named("topology", name, Topology, job=job)
     with blamed_on(owner, "place"):
-        found: Sequence[Place] = layout.place(node)
-        _check_count(found, Place, node, owner, "place")
-        names: dict[int, str] = {}
-        for rank, place in zip(node.ranks, found, strict=True):
-            _check_variables(place.env, owner)
-            if axes := [axis for axis, group in place.groups.items() if rank not in group]:
-                raise _fault(owner, f"leaves rank {rank} out of its own {axes[0]} group")
-            for port_name, port in place.ports.items():
-                if not 0 < port <= 65535:
-                    raise _fault(owner, f"plans port {port} for {port_name}, which is not from 1 to 65535")
-                if names.setdefault(port, port_name) != port_name:
-                    raise _fault(owner, f"plans port {port} for both {names[port]} and {port_name}")
+        return checked_places(layout.place(node), node, owner)
+
+
+def checked_bindings(found: Sequence[Binding], node: Node, owner: Source) -> list[Binding]:
+    _check_count(found, Binding, node, owner, "bind")
+    return [_checked_binding(binding, node, owner) for binding in found]
+
+
+def checked_places(found: Sequence[Place], node: Node, owner: Source) -> Sequence[Place]:
+    _check_count(found, Place, node, owner, "place")
+    names: dict[int, str] = {}
+    for rank, place in zip(node.ranks, found, strict=True):
+        for field in ("coords", "ports", "peer_ports"):
+            table = getattr(place, field)
+            if not (isinstance(table, Mapping) and _are(table, str) and _are(table.values(), int)):
+                raise _fault(owner, f"gives {field} that are not whole numbers by name: {table!r:.60}")
+        _check_groups(place, rank, node.world_size, owner)
+        _check_variables(place.env, owner)
+        for port_name, port in place.ports.items():
+            if not 0 < port <= 65535:
+                raise _fault(owner, f"plans port {port} for {port_name}, which is not from 1 to 65535")
+            if names.setdefault(port, port_name) != port_name:
+                raise _fault(owner, f"plans port {port} for both {names[port]} and {port_name}")
     return found
 
 
+def _check_groups(place: Place, rank: int, world_size: int, owner: Source) -> None:
+    for axis, group in place.groups.items():
+        if rank not in group:
+            raise _fault(owner, f"leaves rank {rank} out of its own {axis} group")
+        # A range can be as long as the world is large.
+        members = (group[0], group[-1]) if isinstance(group, range) else group
+        if not (_are(members, int) and min(members) >= 0 and max(members) < world_size):
+            raise _fault(owner, f"gives a {axis} group with others than the ranks 0 to {world_size - 1}")
+    if place.mesh_axes and prod(len(place.groups.get(axis, ())) for axis in place.mesh_axes) != world_size:
+        raise _fault(
+            owner, f"gives the mesh axes {place.mesh_axes}, whose groups do not make a world of {world_size}"
+        )
+
+
+def _are(items: object, expected: type) -> bool:
+    """Whether it is a collection of those. A text is none, and a generator would be used up."""
+    return (
+        isinstance(items, Collection)
+        and not isinstance(items, str)
+        and all(isinstance(item, expected) for item in items)
+    )
+
+
 def _check_count(found: object, expected: type, node: Node, owner: Source, action: str) -> None:
-    if not (
-        isinstance(found, Sequence)
-        and len(found) == node.local_size
-        and all(isinstance(item, expected) for item in found)
-    ):
-        raise wrong_result(owner, action, found, f"a list of {node.local_size} glaunch.{expected.__name__}")
+    wanted = f"a list of {node.local_size} glaunch.{expected.__name__}"
+    if not isinstance(found, Sequence) or isinstance(found, str):
+        raise wrong_result(owner, action, found, wanted)
+    if others := [type(item).__name__ for item in found if not isinstance(item, expected)]:
+        raise _fault(owner, f"gave a list of {others[0]} from {action}; expected {wanted}")
+    if len(found) != node.local_size:
+        raise _fault(
+            owner, f"gave a list of {len(found)} from {action}; expected {wanted}, one for each local rank"
+        )
 
 
 def _checked_binding(binding: Binding, node: Node, owner: Source) -> Binding:
+    for field, item in (("cpus", int), ("memory_nodes", int), ("nics", str)):
+        given = getattr(binding, field)
+        if not (_are(given, item) or (field == "cpus" and given is None)):
+            raise _fault(owner, f"gives {field} that are not a list of {item.__name__}: {given!r:.60}")
     cpus = None if binding.cpus is None else tuple(sorted(set(binding.cpus)))
     memory_nodes = tuple(sorted(set(binding.memory_nodes)))
     if cpus is not None and not (cpus and set(node.host.usable_cpus).issuperset(cpus)):

@@ -16,6 +16,7 @@ from glaunch.registry.source import Source, installed_sources, requested_source
 
 if TYPE_CHECKING:
     from glaunch.config.layer import Given
+    from glaunch.registry.importing import Import
 
 HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("glaunch_"))
 
@@ -65,6 +66,9 @@ class Registry:
         self._loaded: dict[Source, object] = {}
         self._settings: dict[str, Any] = {}
         self.failures: dict[Source, str] = {}
+        self.imports: dict[Source, Import] = {}
+        """What importing each plugin showed, other than the built-ins."""
+        self._warns_if_slow = sources is None
         self.sources = installed_sources() if sources is None else list(sources)
         self._required = self._add_requested([name for name in requests if not name.startswith("no:")])
         self.disabled = self._matching(name[3:] for name in requests if name.startswith("no:"))
@@ -77,7 +81,7 @@ class Registry:
     def load_general(self) -> None:
         """Load the plugins that every run uses, and those that the user asked for."""
         general = [source for source in self.enabled if not source.kind]
-        _refuse_clashes("plugin", [(source.name, source) for source in general])
+        refuse_clashes("plugin", [(source.name, source) for source in general])
         for source in self.enabled:
             # A value from --set is checked at once. A table in a file waits until its plugin is used.
             is_set = any(given.source == "--set" for given in self._tables.get(source.name, {}).values())
@@ -93,7 +97,7 @@ class Registry:
         if source not in self._loaded and source not in self.failures:
             messages.trace(f"loading the plugin {source}")
             try:
-                plugin = source.load()
+                plugin = source.load() if source.is_built_in else self._import(source)
             except (Exception, SystemExit) as error:
                 self.failures[source] = reason(error)
             else:
@@ -138,15 +142,15 @@ class Registry:
         for source in self.enabled:
             if (source.kind, source.name) == (kind, name):
                 self.require(source)
-        offers = self._offers(kind, expected, **arguments)
+        offers = self.offers(kind, expected, **arguments)
         for offer, source in offers:
             if offer.name == name:
                 return offer, source
-        raise self._not_offered(kind, name, [offer.name for offer, _ in offers])
+        raise self.not_offered(kind, name, [offer.name for offer, _ in offers])
 
     def all_named(self, kind: str, expected: type[Any]) -> list[tuple[Any, Source]]:
         self.load_kind(kind)
-        return self._offers(kind, expected)
+        return self.offers(kind, expected)
 
     def load_kind(self, kind: str) -> None:
         """A plugin that cannot be imported costs a warning."""
@@ -154,11 +158,14 @@ class Registry:
             if source.kind == kind:
                 self._load_or_warn(source)
 
-    def _offers(self, kind: str, expected: type[Any], **arguments: object) -> list[tuple[Any, Source]]:
+    def offers(self, kind: str, expected: type[Any], **arguments: object) -> list[tuple[Any, Source]]:
+        """What the loaded plugins give of one kind."""
         offers = [
             (offer, source)
             for source, result in self.results(f"glaunch_{kind}", kind, **arguments)
-            for offer in (result if isinstance(result, Iterable) else [result])
+            for offer in (
+                result if isinstance(result, Iterable) and not isinstance(result, str) else [result]
+            )
         ]
         for offer, source in offers:
             if not isinstance(offer, expected) or not isinstance(getattr(offer, "name", None), str):
@@ -168,7 +175,7 @@ class Registry:
                     offer,
                     f"a {expected.__module__.partition('.')[0]}.{expected.__name__} with a name",
                 )
-        _refuse_clashes(kind, [(offer.name, source) for offer, source in offers])
+        refuse_clashes(kind, [(offer.name, source) for offer, source in offers])
         return offers
 
     def results(self, hook: str, kind: str = "", **arguments: object) -> Iterator[tuple[Source, Any]]:
@@ -197,6 +204,15 @@ class Registry:
             results = self._caller(source, hook)(**arguments)
             return [list(result) if isinstance(result, Iterator) else result for result in results]
 
+    def _import(self, source: Source) -> object:
+        from glaunch.registry.importing import Import
+
+        self.imports[source] = watched = Import(source)
+        plugin = watched.load()
+        if self._warns_if_slow and watched.is_slow:
+            messages.warn(watched.complaint)
+        return plugin
+
     def _register(self, source: Source, plugin: object) -> None:
         # Two entry points of one plugin may name the same module.
         if not self._manager.is_registered(plugin):
@@ -221,13 +237,13 @@ class Registry:
 
     def require(self, source: Source) -> None:
         if not self.load(source):
-            raise GlaunchError(self._failure(source) + " This run needs it: repair or reinstall it.")
+            raise GlaunchError(self.failure(source) + " This run needs it: repair or reinstall it.")
 
     def _load_or_warn(self, source: Source) -> None:
         if not self.load(source):
-            messages.warn(self._failure(source) + " Going on without it.")
+            messages.warn(self.failure(source) + " Going on without it.")
 
-    def _failure(self, source: Source) -> str:
+    def failure(self, source: Source) -> str:
         return f"the plugin {source} cannot be imported: {self.failures[source].rstrip('.')}."
 
     def _add_requested(self, requests: list[str]) -> list[Source]:
@@ -253,8 +269,10 @@ class Registry:
     def _suggest_plugin(self, name: str) -> str:
         return suggestion(name, (source.name for source in self.sources))
 
-    def _not_offered(self, kind: str, name: str, offered: list[str]) -> GlaunchError:
+    def not_offered(self, kind: str, name: str, offered: list[str]) -> GlaunchError:
         for source in self.sources:
+            if source.name == name and source.kind_problem:
+                return GlaunchError(source.kind_problem)
             if source.name != name or source.kind not in (kind, ""):
                 continue
             if source in self.disabled:
@@ -276,7 +294,7 @@ def wrong_result(owner: Source, action: str, result: object, expected: str) -> G
     )
 
 
-def _refuse_clashes(kind: str, claims: list[tuple[str, Source]]) -> None:
+def refuse_clashes(kind: str, claims: list[tuple[str, Source]]) -> None:
     owners: dict[str, Source] = {}
     for name, source in claims:
         if name in owners:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from glaunch.config.resolve import is_plugin_file
 from glaunch.errors import UsageError, suggestion
-from glaunch.registry.entry_points import entry_points
+from glaunch.registry.entry_points import entry_points, normalised
+
+KINDS = ("provider", "topology", "affinity", "analysis_recipe", "profile_reader", "cluster", "command")
 
 
 class Source(NamedTuple):
@@ -25,8 +27,26 @@ class Source(NamedTuple):
         origin = f"{self.distribution} {self.version}".strip() or self.target
         return f"{self.name} (from {origin})"
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.distribution == "glaunch"
+
+    @property
+    def entry_point(self) -> str:
+        return f"{self.kind}.{self.name}" if self.kind else self.name
+
+    @property
+    def kind_problem(self) -> str | None:
+        """An entry point of an unknown kind is never needed, so it would be passed over in silence."""
+        if not self.kind or self.kind in KINDS:
+            return None
+        return (
+            f"the plugin {self} has the entry point {self.entry_point}, whose kind is unknown. "
+            + suggestion(self.kind, KINDS, f"Use a name without a dot, or one of {', '.join(KINDS)}.")
+        )
+
     def answers_to(self, name: str) -> bool:
-        return name in (self.name, f"{self.kind}.{self.name}") or name.replace("_", "-") == self.distribution
+        return name in (self.name, self.entry_point) or normalised(name) == self.distribution
 
     def load(self) -> object:
         if is_plugin_file(self.target):

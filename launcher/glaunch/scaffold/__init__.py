@@ -1,0 +1,1 @@
+"""What `glaunch plugins new` writes."""

@@ -1,0 +1,107 @@
+"""Filling in the templates of a plugin package."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+
+from glaunch import __version__
+from glaunch.analysis.api import Recipe
+from glaunch.errors import UsageError, reason
+from glaunch.registry.entry_points import normalised
+from glaunch.registry.registry import Registry
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_LONGEST_NAME = 40
+# `--affinity none`, `--mode all`, and the package of the built-ins.
+_RESERVED = ("none", "all", "plugins")
+_USAGE = {
+    "provider": "glaunch --on {} --nproc-per-node 2 --no-python nice",
+    "topology": "glaunch --topology {} --nproc-per-node 4 --no-python printenv SHARD_RANK",
+    "affinity": "glaunch --affinity {} --nproc-per-node 2 --no-python grep Cpus_allowed_list /proc/self/status",
+    "analysis_recipe": "glaunch analyze --mode {} last",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Package:
+    name: str
+    distribution: str
+    folder: str
+    files: list[str]
+    usage: str
+    """A command that shows the plugin at work."""
+
+
+def write_package(folder: str, kind: str) -> Package:
+    """The last part of `folder` names the plugin. Nothing that exists is replaced."""
+    folder = os.path.normpath(folder)
+    name = _plugin_name(os.path.basename(folder))
+    if os.path.lexists(folder) and not (os.path.isdir(folder) and not os.listdir(folder)):
+        raise UsageError(f"{folder} exists already. Choose another name, or remove it.")
+    _refuse_taken(name, kind)
+    identifier, distribution = name.replace("-", "_"), normalised(f"glaunch-{name}")
+    module, usage = f"glaunch_{identifier}", _USAGE[kind].format(name)
+    words = {
+        "name": name,
+        "identifier": identifier,
+        "module": module,
+        "distribution": distribution,
+        "kind": kind,
+        "kind_in_words": kind.replace("_", " "),
+        "Class": identifier.title().replace("_", ""),
+        "usage": usage,
+        "glaunch_version": ".".join(__version__.split(".")[:2]),
+    }
+
+    def filled(template: str) -> str:
+        return Template((_TEMPLATES / f"{template}.in").read_text("utf-8")).substitute(words)
+
+    words["about"] = filled(f"{kind}/about.md").rstrip()
+    files = {
+        "README.md": filled("README.md"),
+        "pyproject.toml": filled("pyproject.toml"),
+        f"{module}.py": filled(f"{kind}/plugin.py"),
+        f"tests/test_{module}.py": filled(f"{kind}/test.py"),
+        ".gitignore": filled("gitignore"),
+    }
+    _write(Path(folder), files)
+    return Package(name=name, distribution=distribution, folder=folder, files=list(files), usage=usage)
+
+
+def _plugin_name(given: str) -> str:
+    name = re.sub(r"^glaunch[-_]", "", given)
+    if len(name) > _LONGEST_NAME or not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name):
+        tidied = "-".join(re.findall(r"[a-z][a-z0-9]*", name.lower()[:_LONGEST_NAME])) or "my-plugin"
+        raise UsageError(
+            f"{given[:60]!r} cannot be a plugin's name: it takes up to {_LONGEST_NAME} small letters, digits, "
+            f"- and _, and starts with a letter. Try {tidied}."
+        )
+    return name
+
+
+def _refuse_taken(name: str, kind: str) -> None:
+    if name in _RESERVED:
+        raise UsageError(f"the name {name} has a meaning of its own in glaunch. Choose another.")
+    registry = Registry()
+    claims = [(source.name, source) for source in registry.sources]
+    if kind == "analysis_recipe":
+        built_in = Registry(sources=[source for source in registry.sources if source.is_built_in])
+        claims += [(recipe.name, owner) for recipe, owner in built_in.all_named(kind, Recipe)]
+    for taken, owner in claims:
+        if normalised(taken) == normalised(name) or owner.distribution == normalised(f"glaunch-{name}"):
+            raise UsageError(f"the name {name} is taken by the plugin {owner}. Choose another.")
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
+    existed = folder.exists()
+    try:
+        for name, text in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text, "utf-8")
+    except OSError as error:
+        if not existed:  # Half a package would be in the way of the next try.
+            shutil.rmtree(folder, ignore_errors=True)
+        raise UsageError(f"cannot write {folder}: {reason(error)}. Try it in another folder.") from None
