@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from glaunch import Device, Host, Node, format_cpu_list
+from glaunch import Node, format_cpu_list
+from glaunch.testing import make_host
 from glaunch_plugins.numa import NumaAffinity, Settings
 
 RECORDED = (
@@ -27,33 +28,7 @@ PCI_IDS = {
 }
 
 
-def machine(nodes=2, cores=8, threads=2, l3=8, gpus=(), nics=(), kind="nvidia", **changes):
-    """`cores` is per node and `l3` cores per cache; `gpus` and `nics` give each one's node."""
-    total = nodes * cores
-    all_cores = [tuple(core + thread * total for thread in range(threads)) for core in range(total)]
-
-    def cpus(some):
-        return tuple(sorted(cpu for core in some for cpu in core))
-
-    by_node = [all_cores[node * cores : (node + 1) * cores] for node in range(nodes)]
-    numa = {node: cpus(own) for node, own in enumerate(by_node)}
-    fields = {
-        "usable_cpus": cpus(all_cores),
-        "cores": tuple(all_cores),
-        "numa_nodes": numa,
-        "usable_memory_nodes": tuple(numa),
-        "l3_groups": tuple(cpus(own[start : start + l3]) for own in by_node for start in range(0, cores, l3)),
-        "packages": numa,
-        "accelerators": tuple(
-            Device(f"0000:{0x10 + n:02x}:00.0", kind, node, numa.get(node, ()), index=n)
-            for n, node in enumerate(gpus)
-        ),
-        "nics": tuple(
-            Device(f"0000:{0x80 + n:02x}:00.0", "nic", node, numa[node], name=f"mlx5_{n}", rdma_port=1)
-            for n, node in enumerate(nics)
-        ),
-    }
-    return Host(**fields | changes)
+machine = make_host
 
 
 def bind(host, ranks, environ=None, **settings):

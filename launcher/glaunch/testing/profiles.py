@@ -1,0 +1,119 @@
+"""Made-up profiles. polars is imported only when one is made."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import pytest
+
+from glaunch.analysis.api import Recording
+from glaunch.errors import suggestion
+
+if TYPE_CHECKING:
+    from glaunch.analysis.profile import Profile
+
+_COMPUTE_US, _TRANSFER_US, _FREE_US, _BYTES = 80_000.0, 15_000.0, 5_000.0, 64_000_000
+Rows = dict[str, list[dict[str, Any]]]
+
+
+def make_profile(
+    ranks: int = 4,
+    steps: int = 5,
+    *,
+    backend: Literal["nccl", "gloo", "hccl"] = "nccl",
+    late_us: Mapping[int, float] = {},
+    late_steps: range | tuple[int, ...] | None = None,
+    missing_ranks: tuple[int, ...] = (),
+) -> Profile:
+    """A job whose steps, counted from 1, are 80 ms of compute, an all-reduce of 15 ms, and 5 ms of nothing.
+
+    `late_us` says how much longer some ranks compute, in every step or in `late_steps`; the others wait for
+    them in the all-reduce. The columns that are filled are those that a profile of `backend` fills.
+    """
+    from glaunch.analysis.assembly import assemble
+    from glaunch.analysis.profile import table
+    from glaunch.analysis.selection import Part
+
+    if backend not in (known := ("nccl", "gloo", "hccl")):
+        raise ValueError(f"unknown backend {backend!r}. {suggestion(backend, known)}")
+    if not (present := [rank for rank in range(ranks) if rank not in missing_ranks]):
+        raise ValueError("a profile needs at least one rank.")
+    delays = {
+        step: late_us if late_steps is None or step in late_steps else {} for step in range(1, steps + 1)
+    }
+    parts = []
+    for rank in present:
+        tables = {
+            name: table(name, rank, {key: [row[key] for row in rows] for key in rows[0]})
+            for name, rows in _rows_of(rank, ranks, backend, delays).items()
+            if rows
+        }
+        about = Recording(rank=rank, tables={}, world_size=ranks, host=f"node{rank // 8}", device=rank % 8)
+        parts.append(Part(f"rank{rank}", "ascend" if backend == "hccl" else "kineto", rank, about, tables))
+    return assemble(parts, None, None)
+
+
+def _rows_of(rank: int, ranks: int, backend: str, delays: Mapping[int, Mapping[int, float]]) -> Rows:
+    rows: Rows = {name: [] for name in ("ops", "steps", "spans", "transfers", "links")}
+    rows["groups"] = [{"group": "0", "members": list(range(ranks)), "description": "default_pg"}]
+    start = 1e9 + rank * 777_000  # No two ranks' clocks agree.
+    for step, late in delays.items():
+        compute = _COMPUTE_US + late.get(rank, 0)
+        wait = _COMPUTE_US + max(late.values(), default=0) - compute
+        call = wait + _TRANSFER_US
+        whole = compute + call + _FREE_US
+        names = {
+            "step": step,
+            "group": "0",
+            "name": f"hcom_allReduce__1_{step}_1" if backend == "hccl" else "allreduce",
+        }
+        op = {**names, "kind": "allreduce", "is_p2p": False, "bytes": _BYTES}
+        op |= {"start_us": start + compute, "duration_us": call}
+        if backend == "hccl":
+            moved = {**names, "transport": "HCCS", "bytes": _BYTES, "transit_us": _TRANSFER_US}
+            rows["ops"].append(
+                {**op, "transit_us": _TRANSFER_US, "wait_us": wait, "sync_us": wait, "idle_us": 0}
+            )
+            rows["transfers"].append(moved)
+            rows["links"].append({**moved, "name": "allreduce-total", "src": rank, "dst": (rank + 1) % ranks})
+            times = {"compute_us": compute, "communication_us": call, "exposed_communication_us": call}
+            times |= {"overlapped_us": 0, "free_us": _FREE_US, "stage_us": whole, "bubble_us": 0}
+            rows["steps"].append({"step": step, **times})
+        else:
+            rows["ops"].append({**op, "on_cpu": backend == "gloo", "dtype": "Float"})
+            rows["steps"].append({"step": step, "duration_us": whole})
+            for activity, begin, length in (("compute", 0, compute), ("communication", compute, call)):
+                span = {"start_us": start + begin, "end_us": start + begin + length}
+                rows["spans"].append({"step": step, "activity": activity, **span})
+        start += whole
+    return rows
+
+
+def _without_steps() -> Profile:
+    """As from a profiler that was never told where a step ends."""
+    from dataclasses import replace
+
+    import polars as pl
+
+    profile, unknown = make_profile(), pl.lit(None, pl.Int64)
+    ops, spans = (table.with_columns(step=unknown) for table in (profile.ops, profile.spans))
+    return replace(profile, ops=ops, spans=spans, steps=profile.steps.clear())
+
+
+_SAMPLES = {
+    "nccl": lambda: make_profile(late_us={2: 40_000}),
+    "gloo-alone": lambda: make_profile(1, 1, backend="gloo"),
+    "hccl": lambda: make_profile(backend="hccl", late_us={1: 300_000}, late_steps=(3,)),
+    "rank-0-missing": lambda: make_profile(missing_ranks=(0,)),
+    "no-steps": _without_steps,
+    "empty": lambda: make_profile(2, 0),
+}
+
+
+@pytest.fixture(params=list(_SAMPLES))
+def sample_profile(request: pytest.FixtureRequest) -> Profile:
+    """Runs the test on each of several profiles, among them the gaps that real ones have."""
+    make: Any = _SAMPLES[request.param]
+    profile: Profile = make()
+    return profile

@@ -1,0 +1,219 @@
+"""A throwaway project in which a test plans, launches and analyses."""
+
+from __future__ import annotations
+
+import json
+import os
+import site
+import subprocess
+import sys
+import textwrap
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import pytest
+
+from glaunch.analysis.api import RecipeResult
+from glaunch.cli.arguments import Arguments
+from glaunch.cli.launch import resolved_from
+from glaunch.config.job import Job
+from glaunch.errors import GlaunchError
+from glaunch.host.json_format import host_document
+from glaunch.plan.build import Planner
+from glaunch.plan.site import Site
+from glaunch.registry.registry import Registry
+from glaunch.runs.storage import new_run_id, read_document, record_folder
+from glaunch.testing.checkout import expose_package
+
+if TYPE_CHECKING:
+    from glaunch.analysis.profile import Profile
+    from glaunch.analysis.runner import Analysis
+    from glaunch.host.model import Host
+    from glaunch.plan.model import Plan
+
+# Nothing else is inherited: no credential, no scheduler's variable, no setting of the developer's.
+_INHERITED = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "TMPDIR")
+_MARK = "PYTEST_GLAUNCH_SANDBOX"
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    exit_code: int
+    stdout: str
+    stderr: str
+
+    def json(self) -> Any:
+        """What a command that succeeded printed under `--json`."""
+        if self.exit_code:
+            pytest.fail(f"glaunch exited with {self.exit_code}:\n{self.stderr}")
+        return json.loads(self.stdout)
+
+
+class Sandbox:
+    """The fixture `sandbox`. Words are those of the command line, and may be numbers or paths."""
+
+    path: Path
+    """The current folder of its commands."""
+    env: dict[str, str]
+    """All the variables that its commands get. The home and state folders are the sandbox's own."""
+    command: list[str]
+    """What starts glaunch."""
+    timeout: float = 120
+    """The seconds that one command may take."""
+
+    def __init__(self, base: Path, python_path: Sequence[str] = ()) -> None:
+        self._base, self._python_path = base, python_path
+        self._started: dict[subprocess.Popen[bytes], Path] = {}
+        self.path = base / "project"
+        # The search for a config file ends at a repository's root.
+        (self.path / ".git").mkdir(parents=True)
+        (base / "home").mkdir()
+        self.command = [sys.executable, "-m", "glaunch"]
+        self.env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
+            "HOME": str(base / "home"),
+            "GLAUNCH_HOME": str(base / "state"),
+            "PYTHONUSERBASE": site.getuserbase(),
+            "LANG": "C.UTF-8",
+            _MARK: str(base),
+        }
+        if python_path:
+            self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [*python_path, self.env.get("PYTHONPATH")]))
+
+    def write(self, name: str, text: str = "") -> str:
+        """Write a file, without the text's common indent. Gives `name`."""
+        (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(textwrap.dedent(text), "utf-8")
+        return name
+
+    def run(self, *words: object) -> CommandResult:
+        """Run the real command to its end."""
+        return self.finish(self.start(*words))
+
+    def start(self, *words: object) -> subprocess.Popen[bytes]:
+        """Start the real command, to signal it or to run others meanwhile."""
+        # Files, since a full pipe would stall it, and one that a detached job holds would never end.
+        output = self._base / f"command{len(self._started)}"
+        with open(f"{output}.out", "wb") as stdout, open(f"{output}.err", "wb") as stderr:
+            process = subprocess.Popen(
+                [*self.command, *map(str, words)],
+                cwd=self.path,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+            )
+        self._started[process] = output
+        return process
+
+    def wait_for(self, process: subprocess.Popen[bytes], text: str) -> None:
+        """Wait until a started command has printed `text`, on either stream."""
+        deadline = time.monotonic() + self.timeout
+        while True:
+            is_over = process.poll() is not None or time.monotonic() > deadline
+            if text in (printed := "".join(self._printed(process))):
+                return
+            if is_over:
+                pytest.fail(f"glaunch did not print {text!r}, but:\n{printed}")
+            time.sleep(0.02)
+
+    def finish(self, process: subprocess.Popen[bytes]) -> CommandResult:
+        """Wait for the end of a started command."""
+        with suppress(subprocess.TimeoutExpired):
+            return CommandResult(process.wait(self.timeout), *self._printed(process))
+        pytest.fail(f"glaunch did not end within {self.timeout:g} s:\n{''.join(self._printed(process))}")
+
+    def plan(self, *words: object, host: Host | None = None) -> Plan:
+        """What a launch would start on `host`, or on this machine. It needs no script, and raises `GlaunchError`."""
+        if host:
+            (machine := self._base / "machine.json").write_text(json.dumps(host_document(host)))
+            words = ("--machine", machine, *words)
+        with self._entered(words) as (job, registry):
+            if not job.script:
+                (script := self._base / "empty.py").touch()
+                job = replace(job, script=str(script))
+            return Planner(job, Site(run_id := new_run_id(), record_folder(run_id)), registry).first_plan()
+
+    def analyze(self, profile: Profile, mode: str, *words: object) -> RecipeResult:
+        """The results of a recipe and of those that it needs. If one fails, it raises `GlaunchError`."""
+        analysis = self._analysis(profile, mode, words)
+        return RecipeResult(tables=analysis.tables, findings=analysis.findings, skipped=analysis.skipped)
+
+    def _analysis(self, profile: Profile, mode: str, words: Sequence[object]) -> Analysis:
+        from glaunch.analysis.analyze import all_recipes
+        from glaunch.analysis.runner import in_order, run_recipes
+
+        with self._entered(words) as (_, registry):
+            recipes = all_recipes(registry)
+            analysis = run_recipes(profile, recipes, in_order(recipes, [mode]), [], lambda: None)
+        if analysis.failed:
+            what = f"recipe {analysis.failed[0]}"
+            raise GlaunchError(f"{what}: {dict(analysis.skipped)[what]}")
+        return analysis
+
+    @contextmanager
+    def _entered(self, words: Sequence[object]) -> Iterator[tuple[Job, Registry]]:
+        """Let this process see what a command would."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(self.path)
+            patch.setattr(sys, "path", [*self._python_path, *sys.path])
+            for name in os.environ.keys() - self.env.keys():
+                patch.delenv(name)
+            for name, value in self.env.items():
+                patch.setenv(name, value)
+            resolved = resolved_from(Arguments(list(map(str, words))))
+            registry = Registry(resolved.job.plugin, resolved.winners.plugins)
+            registry.load_general()
+            yield resolved.job, registry
+
+    def _printed(self, process: subprocess.Popen[bytes]) -> tuple[str, str]:
+        out, err = (Path(f"{self._started[process]}.{end}").read_bytes() for end in ("out", "err"))
+        return out.decode(errors="replace"), err.decode(errors="replace")
+
+    def _close(self) -> None:
+        """Stop gracefully first, so that a provider can release what it holds."""
+        try:
+            for process in [process for process in self._started if process.poll() is None]:
+                process.terminate()
+                self.finish(process)
+            for record in Path(self.env["GLAUNCH_HOME"]).glob("runs/*/run.json") if self._started else ():
+                if read_document(str(record))["outcome"] is None:
+                    self.run("stop", record.parent.name)
+        finally:
+            left = self._kill_the_rest() if self._started else []
+        if left:
+            pytest.fail(f"processes were left behind: {left}")
+
+    def _kill_the_rest(self) -> list[str]:
+        deadline = time.monotonic() + 5
+        while (left := self._processes()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        commands = []
+        for process in left:
+            with suppress(psutil.Error):
+                commands.append(" ".join(process.cmdline()))
+                process.kill()
+        for started in self._started:
+            started.poll()
+        return commands
+
+    def _processes(self) -> list[psutil.Process]:
+        """The descendants of its commands, wherever they have moved. A zombie has no variables."""
+        everything = psutil.process_iter(["environ"], ad_value=None)
+        return [found for found in everything if (found.info["environ"] or {}).get(_MARK) == str(self._base)]
+
+
+@pytest.fixture
+def sandbox(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Sandbox]:
+    """An empty project with its own state, which sees the package around the test as if it were installed.
+
+    Afterwards its runs are stopped, and the test fails if a process is still there.
+    """
+    base = tmp_path_factory.mktemp("sandbox")
+    made = Sandbox(base, expose_package(request.path, base / "site"))
+    yield made
+    made._close()

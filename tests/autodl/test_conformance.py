@@ -1,0 +1,16 @@
+import pytest
+
+from glaunch.testing import ProviderConformance
+
+pytest_plugins = ["glaunch.testing"]
+
+
+class TestAutoDL(ProviderConformance):
+    name = "autodl"
+    flags = ("--set", "autodl.gpu=4090D")
+
+    @pytest.fixture
+    def sandbox(self, project, cloud, sandbox):
+        sandbox.env["HOME"] = project.env["HOME"]  # Its config file names the stand-in.
+        yield sandbox
+        assert cloud.statuses == []
