@@ -177,8 +177,8 @@ class PreparedLaunch:
             record = self._record = Record(site, job, command, settings, self._secrets(), is_remote=is_remote)
             if self._on_running and record.folder:
                 keep_messages_in(record.folder)
-                if self._planner and self._planner.meeting.backend:
-                    self._on_running()  # The other nodes may be long in coming.
+                if self.job.on != "local" or (self._planner and self._planner.meeting.backend):
+                    self._on_running()  # A provider's turn, or the other nodes, may be long in coming.
             try:
                 outcome = self._submit()
             except KeyboardInterrupt as interrupt:

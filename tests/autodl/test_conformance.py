@@ -13,4 +13,4 @@ class TestAutoDL(ProviderConformance):
     def sandbox(self, project, cloud, sandbox):
         sandbox.env["HOME"] = project.env["HOME"]  # Its config file names the stand-in.
         yield sandbox
-        assert cloud.statuses == []
+        assert set(cloud.statuses) <= {"shutdown"}  # One that is stopped keeps its disk.

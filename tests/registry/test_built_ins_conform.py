@@ -35,7 +35,8 @@ class TestSsh(ProviderConformance):
     flags = ("--hosts", "nodea")
 
     @pytest.fixture(scope="class")
-    def network(self):
+    @classmethod
+    def network(cls):
         if why := lacking("sshd", "ssh"):
             pytest.skip(why)
         with closing(Hosts("ab", loopback_names=True)) as hosts:
@@ -54,7 +55,8 @@ class TestSlurm(ProviderConformance):
     name = "slurm"
 
     @pytest.fixture(scope="class")
-    def cluster(self):
+    @classmethod
+    def cluster(cls):
         if why := lacking("slurmctld", "slurmd", "sbatch", "munged"):
             pytest.skip(why)
         with closing(Hosts()) as hosts:

@@ -1,0 +1,23 @@
+import pytest
+
+import glaunch
+from glaunch.testing import TopologyConformance, make_host
+
+pytest_plugins = ["glaunch.testing"]
+ROLES = ("--topology", "roles", "--set", "roles.sizes=prefill=1,decode=rest,router=1")
+
+
+class TestConformance(TopologyConformance):
+    name = "roles"
+
+
+def test_each_role_has_its_ranks_and_its_port(sandbox):
+    workers = sandbox.plan(*ROLES, "--nproc-per-node", 4, "--start-port", 9000, host=make_host()).workers
+    roles = [(worker.env["JOB_ROLE"], worker.env["JOB_ROLE_RANK"]) for worker in workers]
+    assert roles == [("prefill", "0"), ("decode", "0"), ("decode", "1"), ("router", "0")]
+    assert (workers[2].place.ports, workers[2].env["ROUTER_PORT"]) == ({"decode": 9001}, "9002")
+
+
+def test_no_role_may_be_empty(sandbox):
+    with pytest.raises(glaunch.UsageError, match="do not fit 2 workers"):
+        sandbox.plan(*ROLES, "--nproc-per-node", 2)
