@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 # Nothing else is inherited: no credential, no scheduler's variable, no setting of the developer's.
 _INHERITED = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "TMPDIR")
 _MARK = "PYTEST_GLAUNCH_SANDBOX"
+_GRACE = 5.0
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,7 @@ class Sandbox:
             pytest.fail(f"processes were left behind: {left}")
 
     def _kill_the_rest(self) -> list[str]:
-        deadline = time.monotonic() + 5
+        deadline = time.monotonic() + _GRACE
         while (left := self._processes()) and time.monotonic() < deadline:
             time.sleep(0.05)
         commands = []

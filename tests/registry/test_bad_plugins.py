@@ -1,0 +1,163 @@
+"""A plugin that is at fault is named with its package, by a launch and by `glaunch plugins`."""
+
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.specifiers import SpecifierSet
+
+from glaunch.registry import importing
+from glaunch.registry.versions import allows
+
+PLAN = ("--dry-run", "--json", "--nproc-per-node", 2, "--no-python", "true")
+ADDS = "def glaunch_worker_env(): return {'ADDED': 'yes'}\n"
+PLACES = """
+    from glaunch import *
+    class Own(Affinity, Topology):
+        name = "own"
+        def bind(self, node): return {}
+        place = bind
+    glaunch_{} = lambda: Own()
+"""
+OFFERS = """
+    import glaunch
+    class Own(glaunch.Provider):
+        name = "{}"
+        prepare = submit = None
+    def glaunch_provider(): return Own()
+"""
+
+
+def listed(cli, name):
+    return [plugin for plugin in cli("plugins", "--json").json["plugins"] if plugin["name"] == name]
+
+
+def depends_on(project, *requirements):
+    with open(project.site / "acme-1.2.dist-info/METADATA", "a") as metadata:
+        metadata.writelines(f"Requires-Dist: {requirement}\n" for requirement in requirements)
+        metadata.write("\nRequires-Dist: glaunch>=99 is how a description could start.\n")
+
+
+@pytest.mark.parametrize("requirement", ["glaunch>=9", "Glaunch[torch] (<0.0.9,>=0.0.1)", "glaunch ~= 7.1"])
+def test_a_package_for_another_glaunch_is_not_imported(project, cli, requirement):
+    project.install("acme", {"old": "old"}, old="open('imported', 'w').close()")
+    depends_on(project, "click", requirement)
+    result = cli(*PLAN)
+    assert (result.code, result.err.count("\n"), project.has("imported")) == (0, 1, False)
+    assert "old (from acme 1.2) cannot be imported: it supports glaunch " in result.err
+    assert cli("-p", "old", *PLAN).is_one_message(125, "acme", "this is glaunch 0.")
+
+
+def test_other_requirements_keep_no_plugin_out(project, cli):
+    project.install("acme", {"fine": "fine"}, fine=ADDS + "glaunch_requires = '<99'")
+    depends_on(project, "glaunch-tools>=9", "glaunch>=9; extra == 'next'", "glaunch>=0.1")
+    assert cli(*PLAN).json["workers"][0]["env"]["ADDED"] == "yes"
+    assert listed(cli, "fine")[0]["requires_glaunch"] == ">=0.1,<99"
+
+
+@pytest.mark.parametrize(
+    ("value", "words"), [("'>=9'", "supports glaunch >=9"), ("(1, 2)", "not of the form")]
+)
+def test_a_file_states_its_versions_itself(project, cli, value, words):
+    plugin = project.write("mine.py", f"glaunch_requires = {value}")
+    assert cli("-p", plugin, *PLAN).is_one_message(125, "mine.py", words)
+
+
+RELEASES = st.lists(st.sampled_from("0 1 2 10".split()), min_size=2, max_size=4).map(".".join)
+CLAUSES = st.builds(
+    str.format, st.sampled_from("=={} !={} =={}.* !={}.* <{} <={} >{} >={} ~={}".split()), RELEASES
+)
+
+
+@given(st.lists(CLAUSES, max_size=2).map(", ".join), RELEASES)
+def test_versions_compare_as_in_packaging(specifier, version):
+    assert allows(specifier, version) == SpecifierSet(specifier).contains(version)
+
+
+def test_a_slow_import_is_named_and_the_launch_goes_on(project, cli, monkeypatch):
+    monkeypatch.setattr(importing, "_SLOW_FOR_ALL", 0.05)
+    monkeypatch.setattr(importing, "_STUCK", 0.01)
+    reminded = threading.Event()
+    warn = importing.messages.warn
+    monkeypatch.setattr(importing.messages, "warn", lambda text: (warn(text), reminded.set()))
+    monkeypatch.setattr(importing, "reminded", reminded, raising=False)
+    code = (
+        "import time\nfrom glaunch.registry.importing import reminded\nreminded.wait(60)\ntime.sleep(0.1)\n"
+    )
+    project.install("acme", {"heavy": "heavy", "provider.unused": "unused"}, heavy=code + ADDS, unused=code)
+    threads = threading.active_count()
+    result = cli(*PLAN)
+    assert result.json["workers"][0]["env"]["ADDED"] == "yes"
+    stuck, slow = result.err.splitlines()
+    assert "still importing the plugin heavy (from acme 1.2)" in stuck
+    assert "heavy (from acme 1.2) took 0." in slow
+    assert "-p no:heavy" in slow
+    assert threading.active_count() == threads
+
+
+def test_the_listing_names_a_slow_import(project, cli):
+    project.install("acme", {"heavy": "heavy"}, heavy="import time; time.sleep(0.55)")
+    [heavy] = listed(cli, "heavy")
+    assert (heavy["error"], heavy["import_seconds"] > 0.5) == (None, True)
+    assert "heavy (from acme 1.2) took" in heavy["warning"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "result", "words"),
+    [
+        ("affinity", "None", "gave a NoneType from bind"),
+        ("affinity", "[{0}, {1}]", "gave a list of set from bind"),
+        ("affinity", "[Binding()]", "gave a list of 1 from bind"),
+        ("affinity", "[Binding(cpus='0-1')] * 2", "cpus that are not a list of int: '0-1'"),
+        ("affinity", "[Binding(nics='mlx5_0')] * 2", "nics that are not a list of str"),
+        ("affinity", "[Binding(cpus=[9999])] * 2", "plans CPUs [9999], but the allowed"),
+        ("topology", "[Place({}, ports={'a': 9001, 'b': 9001})] * 2", "port 9001 for both a and b"),
+        ("topology", "[Place({}, ports={'a': '9001'})] * 2", "ports that are not whole numbers"),
+        ("topology", "[Place((0, 1))] * 2", "coords that are not whole numbers"),
+        ("topology", "[Place({}, {'x': range(3)})] * 2", "others than the ranks 0 to 1"),
+        ("topology", "[Place({}, {'x': [0, 1]}, ['y'])] * 2", "do not make a world of 2"),
+    ],
+)
+def test_a_bad_plan_fails_only_the_launches_that_chose_it(project, cli, kind, result, words):
+    project.install("acme", {f"{kind}.own": "own"}, own=PLACES.format(result, kind))
+    assert cli(f"--{kind}", "own", *PLAN).is_one_message(125, "own (from acme 1.2)", words)
+    assert cli(*PLAN).err == ""
+
+
+@pytest.mark.parametrize(
+    ("entry", "code", "words"),
+    [
+        ("provider.far", "import not_installed", "not_installed"),
+        ("provider.far", "raise SystemExit(3)", "SystemExit"),
+        ("provider.far", "def glaunch_providr(): pass", "Did you mean glaunch_provider?"),
+        ("provider.far", "def glaunch_provider(job): pass", "does not fit"),
+        ("provider.far", "def glaunch_provider(): return 'far'", "gave a str"),
+        ("provider.far", OFFERS.format("near"), "gives no provider named far"),
+        ("providr.far", OFFERS.format("far"), "Did you mean provider?"),
+        ("provider.ssh", OFFERS.format("ssh"), "claimed twice"),
+    ],
+    ids=lambda value: value.strip()[-24:],
+)
+def test_the_listing_says_what_a_launch_would(project, cli, entry, code, words):
+    project.install("acme", {entry: "far"}, far=code)
+    assert cli("--on", entry.partition(".")[2], *PLAN).is_one_message(125, "from acme 1.2", words)
+    assert cli(*PLAN).err == ""
+    [broken] = [plugin for plugin in cli("plugins", "--json").json["plugins"] if plugin["error"]]
+    assert (broken["distribution"], words in broken["error"]) == ("acme", True)
+
+
+def test_the_listing_has_a_row_for_each_plugin(project, cli):
+    code = OFFERS.format("far") + "    import click\n    def glaunch_command(): return click.Command('far')"
+    project.install(
+        "acme", {"provider.far": "far", "command.far": "far", "sick": "sick"}, far=code, sick="1/0"
+    )
+    [far] = listed(cli, "far")
+    assert far["entry_points"] == {"provider.far": "far", "command.far": "far"}
+    assert far["gives"] == {"provider": ["far"], "command": ["far"]}
+    lines = [" ".join(line.split()) for line in cli("plugins").lines]
+    assert [line for line in lines if "acme" in line] == [
+        "The plugin sick (from acme 1.2) cannot be imported: ZeroDivisionError: division by zero.",
+        "far acme 1.2 command, provider when needed -",
+        "sick acme 1.2 - broken -",
+    ]
