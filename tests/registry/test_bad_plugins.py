@@ -64,9 +64,11 @@ def test_a_file_states_its_versions_itself(project, cli, value, words):
     assert cli("-p", plugin, *PLAN).is_one_message(125, "mine.py", words)
 
 
-RELEASES = st.lists(st.sampled_from("0 1 2 10".split()), min_size=2, max_size=4).map(".".join)
+RELEASES = st.lists(st.sampled_from(["0", "1", "2", "10"]), min_size=2, max_size=4).map(".".join)
 CLAUSES = st.builds(
-    str.format, st.sampled_from("=={} !={} =={}.* !={}.* <{} <={} >{} >={} ~={}".split()), RELEASES
+    str.format,
+    st.sampled_from(["=={}", "!={}", "=={}.*", "!={}.*", "<{}", "<={}", ">{}", ">={}", "~={}"]),
+    RELEASES,
 )
 
 

@@ -68,7 +68,7 @@ def _rows_of(rank: int, ranks: int, backend: str, delays: Mapping[int, Mapping[i
             "group": "0",
             "name": f"hcom_allReduce__1_{step}_1" if backend == "hccl" else "allreduce",
         }
-        op = {**names, "kind": "allreduce", "is_p2p": False, "bytes": _BYTES}
+        op = {**names, "kind": "all_reduce", "is_p2p": False, "bytes": _BYTES}
         op |= {"start_us": start + compute, "duration_us": call}
         if backend == "hccl":
             moved = {**names, "transport": "HCCS", "bytes": _BYTES, "transit_us": _TRANSFER_US}
