@@ -35,7 +35,7 @@ def made_once(tmp_path_factory, name):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    """The wheel, and beside it only the libraries that it declares, and the tools of a plugin's author."""
+    """The wheel, and beside it only pip, the libraries that it declares, and the tools of a plugin's author."""
     with made_once(tmp_path_factory, "built") as (folder, is_new):
         if is_new:
             repository = folder / "repository"
@@ -47,7 +47,7 @@ def built(tmp_path_factory):
             pip(sys.executable, "wheel", *options, f"git+file://{repository}")
             with zipfile.ZipFile(next(folder.glob("*.whl"))) as archive:
                 declared = next(metadata.distributions(path=[archive.filename])).requires
-            link_libraries(folder, {"libraries": declared, "tools": ["pytest", "hatchling"]})
+            link_libraries(folder, {"libraries": [*declared, "pip"], "tools": ["pytest", "hatchling"]})
     return next(folder.glob("*.whl"))
 
 

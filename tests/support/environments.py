@@ -4,17 +4,17 @@ import os
 import subprocess
 import sys
 from importlib import metadata
-from importlib.util import find_spec
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from support.project import ROOT
 
+THIS_VERSION = "{}.{}".format(*sys.version_info)
+
 
 def pip(python, *words):
-    program = find_spec("pip").submodule_search_locations[0]
-    result = subprocess.run([python, program, *map(str, words)], capture_output=True, text=True)
+    result = subprocess.run([python, "-m", "pip", *map(str, words)], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -60,6 +60,3 @@ def make_environment(folder, python, libraries):
     subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True)
     (next(folder.glob("lib/*/site-packages")) / "linked.pth").write_text("".join(f"{p}\n" for p in libraries))
     return folder / "bin"
-
-
-THIS_VERSION = "{}.{}".format(*sys.version_info)
