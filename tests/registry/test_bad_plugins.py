@@ -152,7 +152,10 @@ def test_the_listing_says_what_a_launch_would(project, cli, entry, code, words):
 def test_the_listing_has_a_row_for_each_plugin(project, cli):
     code = OFFERS.format("far") + "    import click\n    def glaunch_command(): return click.Command('far')"
     project.install(
-        "acme", {"provider.far": "far", "command.far": "far", "sick": "sick"}, far=code, sick="1/0"
+        "acme",
+        {"provider.far": "far", "command.far": "far", "sick": "sick"},
+        far=code,
+        sick="print('acme'); 1/0",
     )
     [far] = listed(cli, "far")
     assert far["entry_points"] == {"provider.far": "far", "command.far": "far"}

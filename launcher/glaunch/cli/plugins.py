@@ -1,6 +1,8 @@
 """`glaunch plugins` and `glaunch plugins new`."""
 
 import shlex
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -33,11 +35,18 @@ def plugins(requests: tuple[str, ...], as_json: bool) -> None:
     flags = Layer()
     flags.add(Given(requests, "--plugin", "--plugin"))
     resolved = resolve(flags)
-    found = list_plugins(resolved.job.plugin, resolved.winners.plugins)
+    with redirect_stdout(sys.stderr):  # A plugin may print as it is imported.
+        found = list_plugins(resolved.job.plugin, resolved.winners.plugins)
     if as_json:
         print_json({"format": 1, "plugins": [asdict(plugin) for plugin in found]})
         return
-    print_table(("PLUGIN", "FROM", "HOOKS", "STATE", "SETTINGS"), map(_row, found))
+    header, rows = ("PLUGIN", "FROM", "HOOKS", "STATE", "SETTINGS"), list(map(_row, found))
+    if sys.stdout.isatty():  # Beside the other columns, the settings would wrap at every word.
+        print_table(header[:-1], [row[:-1] for row in rows])
+        print()
+        print_table((header[0], header[-1]), [(row[0], row[-1]) for row in rows if row[-1]])
+    else:
+        print_table(header, rows)
     problems = dict.fromkeys(text for plugin in found for text in (plugin.error, plugin.warning) if text)
     for text in problems:
         print(f"\n{printable(text[0].upper() + text[1:])}")

@@ -62,7 +62,7 @@ def list_plugins(requests: Sequence[str], tables: Tables) -> list[Listed]:
         for sources in plugins.values()
     ]
     _mark_clashes(found)
-    return [listed for listed, _ in found]
+    return sorted((listed for listed, _ in found), key=lambda listed: (not listed.distribution, listed.name))
 
 
 def _describe(sources: list[Source], enabled: list[Source], tables: Tables) -> Listed:
