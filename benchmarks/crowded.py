@@ -11,6 +11,7 @@ from pathlib import Path
 from harness import Bench, describe_machine, installed, medians, print_header, print_row
 
 DISTRIBUTIONS, PLUGINS = 300, 20
+RECORDS, ROUNDS = 100, 15
 TWO = ("--nproc-per-node", "2")
 COUNT = "from importlib.metadata import distributions; print(len({d.name for d in distributions()}))"
 SCAN = """
@@ -48,7 +49,7 @@ def main() -> None:
         crowded = replace(plain, environment={**plain.environment, "PYTHONPATH": str(folder)})
         job = (*TWO, plain.script("empty.py", ""))
         # With as many records as are kept, every launch also has one to remove.
-        for _ in range(101):
+        for _ in range(RECORDS + 1):
             crowded.seconds([*crowded.glaunch, "--no-python", "true"])
         benches = {f"{present} distributions": plain}
         benches[f"{output(crowded, COUNT):.0f} distributions, {PLUGINS} unused plugins"] = crowded
@@ -61,7 +62,7 @@ def main() -> None:
                 partial(output, bench, SCAN),
             )
         ]
-        times = medians(15, *measures)
+        times = medians(ROUNDS, *measures)
         if (folder / "imported").exists():
             raise SystemExit("a plugin that the run does not use was imported")
         print(describe_machine())

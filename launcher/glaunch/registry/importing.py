@@ -73,6 +73,14 @@ class Import:
 
 def _own_clock() -> float:
     """Seconds, less those spent waiting for a CPU: a busy machine is not the plugin's fault."""
+    for _ in range(5):
+        waited, now = _waited(), time.monotonic()
+        if waited == _waited():  # Otherwise it lost the CPU between the two readings.
+            break
+    return now - waited
+
+
+def _waited() -> float:
     with suppress(OSError, ValueError, IndexError), open("/proc/thread-self/schedstat", "rb") as file:
-        return time.monotonic() - int(file.read().split()[1]) / 1e9
-    return time.monotonic()
+        return int(file.read().split()[1]) / 1e9
+    return 0
