@@ -15,6 +15,7 @@ from glaunch.cli.commands import SUBCOMMANDS
 from glaunch.config.job import OPTIONS
 from glaunch.errors import UsageError
 from glaunch.registry.registry import HOOKS, Registry
+from support.project import wait_for
 from synthetic import write_kineto
 
 MODULES = ("glaunch", "glaunch.testing", "glaunch_plugins.aihc", "glaunch_plugins.autodl")
@@ -31,6 +32,8 @@ OPEN_TABLES = {
     "devices",
     "accelerators",
     "nics",
+    "entry_points",
+    "gives",
 }
 
 
@@ -116,6 +119,7 @@ def in_json(project):
     script = project.script("print('ran'); ready(); await_mark('go'); raise ValueError")
     launcher = project.start(script)
     project.await_ready(1)
+    wait_for(lambda: project.show()["attempts"])
     documents = {"stacks": project.run("stacks", "--json").json}
     project.write("go")
     project.finish(launcher)
@@ -131,6 +135,7 @@ def in_json(project):
         ["analyze", "traces"],
     ):
         documents[words[0]] = project.run(*words, "--json").json
+    documents["doctor"] = json.loads(project.run("doctor", "--json", "--python", "/bin/false").out)
     documents["show"]["plan"] = None  # It is the dry run's.
     documents["host"] = project.run("host", "--json", "--machine", machine).json
     documents["dry-run"] = project.plan("--machine", machine, "--nproc-per-node", "gpu", script)

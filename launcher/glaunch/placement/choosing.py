@@ -37,13 +37,20 @@ def bindings(job: Job, node: Node, registry: Registry, *, is_bound: bool) -> lis
         return checked_bindings(policy.bind(node), node, owner)
 
 
-def places(job: Job, node: Node, registry: Registry) -> Sequence[Place | None]:
+def places(job: Job, node: Node, registry: Registry, master_port: int | None) -> Sequence[Place | None]:
     is_asked_for = any(getattr(job, key) is not None for key in LAYOUT_KEYS)
     if (name := job.topology or (_DEFAULT_TOPOLOGY if is_asked_for else "none")) == "none":
         return [None] * node.local_size
     layout, owner = registry.named("topology", name, Topology, job=job)
     with blamed_on(owner, "place"):
-        return checked_places(layout.place(node), node, owner)
+        found = checked_places(layout.place(node), node, owner)
+    for port_name, port in (entry for place in found for entry in place.ports.items()):
+        if port == master_port:
+            raise UsageError(
+                f"the master port {port} is also planned as {port_name}, by the plugin {owner}. "
+                "Move --master-port or --start-port."
+            )
+    return found
 
 
 def checked_bindings(found: Sequence[Binding], node: Node, owner: Source) -> list[Binding]:

@@ -91,7 +91,7 @@ class Planner:
             host=host_if_read(self._probe),
         )
         task = self.site.cluster and self.site.cluster.task
-        places = choosing.places(job, node, self.registry)
+        places = choosing.places(job, node, self.registry, meeting.port)
         bindings = choosing.bindings(job, node, self.registry, is_bound=bool(task and task.is_bound))
         devices = node.devices if host_if_read(node) else (None,) * size
         fixed = profiling_variables(job, self.site.run_folder, self._inherited) if job.profile else {}
@@ -118,7 +118,8 @@ class Planner:
             host=host_if_read(node),
             notes=tuple(node.notes),
         )
-        _check_ports(job, plan)
+        if not job.machine:
+            check_free(planned_ports(plan))
         return plan
 
     def _with_variables(
@@ -140,17 +141,6 @@ def _probe(job: Job, inherited: Mapping[str, str]) -> Node:
     from glaunch.host.machine_file import read_machine
 
     return Node(1, environ=inherited, host=read_machine(job.machine))
-
-
-def _check_ports(job: Job, plan: Plan) -> None:
-    ports = planned_ports(plan)
-    if plan.master_port in ports:
-        raise UsageError(
-            f"the master port {plan.master_port} is also planned as {ports[plan.master_port]}. "
-            "Move --master-port or --start-port."
-        )
-    if not job.machine:
-        check_free(ports)
 
 
 def _check_settings(job: Job, size: int) -> None:

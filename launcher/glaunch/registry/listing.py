@@ -35,6 +35,9 @@ class Listed:
     name: str
     distribution: str | None
     version: str | None
+    kind: str | None
+    target: str
+    """These two are of its first entry point."""
     entry_points: dict[str, str]
     enabled: bool
     on_every_run: bool
@@ -71,6 +74,8 @@ def _describe(sources: list[Source], enabled: list[Source], tables: Tables) -> L
         name=first.name,
         distribution=first.distribution or None,
         version=first.version or None,
+        kind=first.kind or None,
+        target=first.target,
         entry_points={source.entry_point: source.target for source in sources},
         enabled=bool(enabled),
         on_every_run=any(source.kind in ("", "cluster") for source in sources),

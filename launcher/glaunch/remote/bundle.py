@@ -8,15 +8,12 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from glaunch.config.job import Job
-from glaunch.config.resolve import is_plugin_file
 from glaunch.errors import NOT_FOUND, GlaunchError, UsageError, reason
 from glaunch.plan import preflight
 from glaunch.registry.registry import Registry
-from glaunch.registry.source import Source
-from glaunch.remote.node import RUNTIME
 from glaunch.remote.order import travelling_sources
 from glaunch.remote.project_files import code_files, repository_of
-from glaunch.remote.runtime import plugin_file_path, runtime_files
+from glaunch.remote.runtime import runtime_files
 
 
 class Bundle:
@@ -65,10 +62,6 @@ class Bundle:
         if "script" in moved and job.no_python and os.sep not in moved["script"]:
             moved["script"] = f"./{moved['script']}"
         return moved
-
-    def moved_source(self, source: Source) -> Source:
-        is_file = is_plugin_file(source.target)
-        return source._replace(target=f"{RUNTIME}/deps/{plugin_file_path(source)}") if is_file else source
 
 
 def _holds(folder: str, path: str) -> bool:

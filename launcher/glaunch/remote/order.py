@@ -13,6 +13,7 @@ from glaunch.placement.choosing import chosen_plugins
 from glaunch.registry.registry import Registry
 from glaunch.registry.settings import plain
 from glaunch.registry.source import Source
+from glaunch.remote.runtime import shipped_source
 
 if TYPE_CHECKING:
     from glaunch.cluster import Cluster
@@ -67,7 +68,7 @@ def write_order(
             "settings": {
                 key: value for key, value in plain({**settings, **replaced}).items() if value is not None
             },
-            "sources": [bundle.moved_source(source) if bundle else source for source in sources],
+            "sources": [shipped_source(source) if bundle else source for source in sources],
             "turned_off": [source.name for source in sources if source in registry.disabled],
             "plugins": {
                 name: {key: in_use[name][key] for key in table if in_use[name][key] is not None}

@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from glaunch import __version__
 from glaunch.config.resolve import is_plugin_file
 from glaunch.registry.source import Source
+from glaunch.remote.node import RUNTIME
 
 _MAIN = b"""import os, sys
 
@@ -59,7 +60,12 @@ def runtime_files(sources: Sequence[Source], others: Sequence[Source]) -> dict[s
     return dict(sorted((files | {f"deps/{name}": path for name, path in found}).items()))
 
 
-def plugin_file_path(source: Source) -> str:
+def shipped_source(source: Source) -> Source:
+    is_file = is_plugin_file(source.target)
+    return source._replace(target=f"{RUNTIME}/deps/{_plugin_file_path(source)}") if is_file else source
+
+
+def _plugin_file_path(source: Source) -> str:
     """Within `deps/`."""
     return f"plugin-{source.name}/{os.path.basename(source.target)}"
 
@@ -70,9 +76,9 @@ def _top_level(source: Source) -> str:
 
 def _plugin_files(source: Source) -> Iterator[tuple[str, str]]:
     if os.path.basename(source.target) == "__init__.py":
-        yield from _tree(os.path.dirname(source.target), os.path.dirname(plugin_file_path(source)))
+        yield from _tree(os.path.dirname(source.target), os.path.dirname(_plugin_file_path(source)))
     else:
-        yield plugin_file_path(source), source.target
+        yield _plugin_file_path(source), source.target
 
 
 def _module_files(name: str) -> Iterator[tuple[str, str]]:
