@@ -70,7 +70,7 @@ def startup(bench: Bench) -> None:
 
         compare(
             f"Empty two-node job, {name}",
-            medians(5, partial(measure, bench.torchrun), partial(measure, bench.glaunch)),
+            medians(3, partial(measure, bench.torchrun), partial(measure, bench.glaunch)),
         )
 
 

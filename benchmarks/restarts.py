@@ -54,13 +54,13 @@ def restart(bench: Bench) -> None:
     words = ["--nproc-per-node", "2", "--max-restarts", "1", bench.script("failing.py", FAILING_ONCE)]
 
     def measure(launcher: Sequence[str]) -> float:
-        # torchrun's store outlives the attempt, and its stale keys make some restarts fail. Those are not counted.
-        while len(times := bench.start([*launcher, *words], subprocess.PIPE).communicate()[0].split()) != 2:
-            assert launcher is bench.torchrun
+        times = bench.start([*launcher, *words], subprocess.PIPE).communicate()[0].split()
         return float(times[1]) - float(times[0])
 
-    launchers = (bench.torchrun, (*bench.glaunch, *PRELOAD), bench.glaunch)
-    theirs, forked, started = medians(5, *(partial(measure, launcher) for launcher in launchers))
+    # By default torchrun's store outlives the attempt, and its stale keys make some restarts fail or hang.
+    torchrun = ("env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *bench.torchrun)
+    launchers = (torchrun, (*bench.glaunch, *PRELOAD), bench.glaunch)
+    theirs, forked, started = medians(3, *(partial(measure, launcher) for launcher in launchers))
     for title, ours in (
         ("Exception to the next all-reduce, 2 ranks, `--preload torch`", forked),
         ("The same without", started),
