@@ -18,7 +18,9 @@ PROBE = """
         "env": dict(os.environ), "argv": sys.argv, "path": sys.path[0], "name": __name__, "cwd": os.getcwd(),
         "python": os.path.realpath(sys.executable), "leads_session": os.getsid(0) == os.getpid(),
         "signals": signals, "blocked": sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
-        "unbuffered": sys.stdout.write_through, "files": sorted(os.listdir("/proc/self/fd")),
+        "unbuffered": sys.stdout.write_through,
+        # 200 is the socket of glaunch's probe, a documented difference.
+        "files": sorted(set(os.listdir("/proc/self/fd")) - {"200"}),
     }
     with open(f"seen/{os.environ['RANK']}.{os.environ['TORCHELASTIC_RESTART_COUNT']}", "w") as file:
         json.dump(seen, file)
