@@ -1,6 +1,7 @@
 site_name: glaunch
 strict: true
 theme: readthedocs
+extra_css: [site.css]
 use_directory_urls: false
 hooks: [scripts/site_hooks.py]
 markdown_extensions: [tables, fenced_code, toc]
