@@ -27,6 +27,11 @@ def counted(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
+def escaped(text: str) -> str:
+    """With control characters spelt out, so that it cannot steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def size_text(size: float) -> str:
     for unit in ("bytes", "kB", "MB", "GB"):
         if size < 1024 or unit == "GB":

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from glaunch.messages import escaped
+
 _STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "lost": "red"}
 _UNLIMITED = 100_000
 
@@ -49,8 +51,7 @@ def printable(value: object) -> str:
     """Users' text with control characters spelt out, so that it cannot steer the terminal."""
     text = "-" if value is None else str(value)
     encoding = sys.stdout.encoding or "utf-8"
-    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return escaped(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def moment(seconds: float) -> str:

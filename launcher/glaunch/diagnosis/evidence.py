@@ -37,17 +37,15 @@ def examine(
         chain = list(filter(None, [printed_exception(error_files.traceback_in(recorded) or tail)]))
     # A real error can be buried under the connection error of its own clean-up.
     real = [error for error in chain if not signs.is_consequence(_words(error))]
-    is_buried = chain and real and real[0] is not chain[0]
-    exception = real[0] if is_buried else chain[0] if chain else None
+    exception = (real or chain)[0] if chain else None
     frames = exception["frames"] if exception else []
     words = _words(exception) if exception else ""
     facts = None
     if ended and ended.signal and not exception:
         frames = dumped_stack(tail, is_fatal=True)
         # A C++ library prints why before it aborts.
-        last_words = tail.partition("Fatal Python error: ")[0][-3000:] if ended.signal == "SIGABRT" else ""
-        words = last_words
-        facts = next((line.strip()[:300] for line in last_words.splitlines() if "what():" in line), None)
+        words = tail.partition("Fatal Python error: ")[0][-3000:] if ended.signal == "SIGABRT" else ""
+        facts = next((line.strip()[:300] for line in words.splitlines() if "what():" in line), None)
     kind, advice = signs.recognise(words)
     if ended and has_failed:
         kind, advice, facts = _by_resources(ended, words, peak, kills_before) or (kind, advice, facts)

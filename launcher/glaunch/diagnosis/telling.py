@@ -5,6 +5,7 @@ from typing import Any
 
 from glaunch.diagnosis.blame import Picture, describe
 from glaunch.host.cpu_lists import format_cpu_list
+from glaunch.messages import escaped
 
 _STATES = {"stopped": "stopped", "unresponsive": "holding the GIL", "exiting": "exiting", "ended": "ended"}
 _LONGEST = 300
@@ -24,13 +25,13 @@ def exception_line(exception: Mapping[str, Any] | None) -> str | None:
     # A DataLoader puts the worker's whole traceback into the message.
     message = f"{lines[0]} {lines[-1]}" if lines[0].startswith("Caught ") and len(lines) > 1 else lines[0]
     text = f"{exception['type']}: {message}" if message else str(exception["type"])
-    return _plain(text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "...")
+    return escaped(text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "...")
 
 
 def place_line(at: Mapping[str, Any] | None) -> list[str]:
     return (
         [
-            _plain(
+            escaped(
                 f"at {at['file']}:{at['line']} in {at['function']}"
                 + (f": {at['code']}" if at["code"] else "")
             )
@@ -58,8 +59,4 @@ def stack_lines(group: Mapping[str, Any]) -> list[str]:
     at = group["at"] and "at {file}:{line} in {function}".format(**group["at"])
     summary = ", ".join(filter(None, (state, at))) or "no Python stack"
     frames = [f"{file}:{line} in {function}" for file, line, function in group["frames"]]
-    return list(map(_plain, [f"{named(group['ranks']).capitalize()}: {summary}", *frames]))
-
-
-def _plain(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return list(map(escaped, [f"{named(group['ranks']).capitalize()}: {summary}", *frames]))

@@ -138,7 +138,7 @@ def read_logs(
     pause, is_last, is_checked = 0.0, goes_on is None, not ranks
     while True:
         for path in (folder, *parts.folders(folder)):
-            tails.setdefault(path, _Tail(path, ranks)).refresh()
+            tails.setdefault(path, _Tail(path, ranks))
         # Read first and said last, so that a message never comes before the output that it is about.
         said = [(tail, tail.new_messages()) for tail in tails.values()]
         for tail in tails.values():
