@@ -273,11 +273,18 @@ def test_errors_are_raised_and_neither_the_wall_clock_nor_the_cpu_count_matters(
         assert not thread.is_alive()
 
 
-def test_ctrl_c_in_the_middle_of_an_order_releases_it(world):
+@pytest.mark.parametrize("receiver", [threading.main_thread, threading.current_thread])
+def test_ctrl_c_in_the_middle_of_an_order_releases_it(world, receiver):
+    """A signal that another thread receives wakes nobody, like one that comes just before a wait."""
     pool = threaded(world)
     world.account.sshd_seconds = 1e9
-    main = threading.get_ident()
-    world.faults.add("create", lambda carry_out: signal.pthread_kill(main, signal.SIGINT) or carry_out())
+
+    def interrupt(carry_out):
+        time.sleep(0.05)  # Until the main thread waits.
+        signal.pthread_kill(receiver().ident, signal.SIGINT)
+        return carry_out()
+
+    world.faults.add("create", interrupt)
     with pytest.raises(KeyboardInterrupt), pool.lease():
         pass
     assert (world.count("create"), world.statuses, world.records) == (1, [], [])

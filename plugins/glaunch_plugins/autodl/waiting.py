@@ -3,6 +3,8 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 import glaunch
@@ -13,6 +15,8 @@ T = TypeVar("T")
 # It never jumps, all processes share it, and on Linux it goes on while a laptop sleeps.
 _STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 _REMIND_EVERY = 30
+# Python handles a signal that comes just before a wait, or in another thread, only once the wait is over.
+_HEEDS_SIGNALS_EVERY = 0.2
 
 
 class Clock:
@@ -36,10 +40,12 @@ class Clock:
         """
         failures: list[Exception] = []
 
-        # Events, because an interrupted `Thread.join` can take a running thread for ended.
-        tasks = [(item, threading.Lock(), threading.Event()) for item in items]
+        # Ctrl-C can land anywhere in `Thread.join` or `Event.wait`, and leave them wrong. These are atomic.
+        tasks = [(item, threading.Lock()) for item in items]
+        ended: list[T] = []
+        news: SimpleQueue[None] = SimpleQueue()
 
-        def attempt(item: T, begun: threading.Lock, done: threading.Event) -> None:
+        def attempt(item: T, begun: threading.Lock) -> None:
             if not begun.acquire(blocking=False):
                 return
             try:
@@ -47,15 +53,17 @@ class Clock:
             except Exception as error:
                 failures.append(error)
             finally:
-                done.set()
+                ended.append(item)
+                news.put(None)
 
         def see_through() -> None:
             """Safe to repeat, since Ctrl-C can leave it unknown whether a thread was started."""
-            for task in tasks:
-                if not task[1].locked():
-                    threading.Thread(target=attempt, args=task, daemon=True).start()
-            for _, _, done in tasks:
-                done.wait()
+            for item, begun in tasks:
+                if not begun.locked():
+                    threading.Thread(target=attempt, args=(item, begun), daemon=True).start()
+            while len(ended) < len(tasks):
+                with suppress(Empty):
+                    news.get(timeout=_HEEDS_SIGNALS_EVERY)
 
         try:
             see_through()
