@@ -133,9 +133,12 @@ def test_exec_becomes_the_bound_worker(project):
     assert (result.code, result.out) == (9, f"{process.pid} 3 {cpus}\n")
 
 
-def test_under_a_real_mpirun_each_process_is_one_worker(project, make_hosts):
+def test_under_a_real_mpirun_each_process_is_one_worker_whose_lines_stay_whole(project, make_hosts):
     hosts = make_hosts("a", needs=["mpirun"])
-    script = project.script('show("RANK", "LOCAL_RANK", "WORLD_SIZE")')
+    script = project.script("""
+        print(RANK, end=" "); ready(); await_mark("ready0", "ready1", "ready2"); time.sleep(0.2)
+        show("LOCAL_RANK", "WORLD_SIZE")
+    """)
     mpirun = (shutil.which("mpirun"), "--allow-run-as-root", "--oversubscribe", "-n", 3, GLAUNCH)
     result = project.run(script, program=hosts.on("a", *mpirun))
     assert (result.code, result.lines) == (0, ["0 0 3", "1 1 3", "2 2 3"]), result

@@ -21,7 +21,7 @@ GLAUNCH = str(BIN / "glaunch")
 DEADLINE = int(os.environ.get("GLAUNCH_TEST_DEADLINE", "120"))
 _PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "TMPDIR")
 
-# What every worker script of the tests can use. `show` writes once, since mpirun and srun mix parts of lines.
+# What every worker script of the tests can use.
 PRELUDE = """\
 import json, os, signal, subprocess, sys, time
 RANK = int(os.environ["RANK"])
@@ -31,7 +31,7 @@ def await_mark(*names):
     while not all(map(os.path.exists, names)): time.sleep(0.01)
 def ready(): mark(f"ready{RANK}")
 def linger(): time.sleep(600)
-def show(*names): sys.stdout.write(" ".join(os.environ.get(name, "-") for name in names) + "\\n")
+def show(*names): print(*(os.environ.get(name, "-") for name in names))
 """
 # What a shell, ssh or sbatch could mangle.
 AWKWARD = ["two words", 'it\'s "quoted"', "$(touch pwned) `id` $HOME %j", "line\nbreak", "训练", "", "\\"]

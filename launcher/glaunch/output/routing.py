@@ -107,7 +107,9 @@ class Routing:
             return Terminal(fds[0])
         console = Console()
         ranks = {worker.rank for worker, _ in heard}
-        console.has_one_rank = len(ranks) <= 1 and (not prefixed or len(heard) == 1)
+        cluster = self._site.cluster
+        is_shared = cluster and cluster.shares_console and self._plan.world_size > 1
+        console.has_one_rank = len(ranks) <= 1 and (not prefixed or len(heard) == 1) and not is_shared
         return console
 
     def _is_shown(self, worker: Worker, fd: int) -> bool:
