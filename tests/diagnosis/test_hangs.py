@@ -165,6 +165,25 @@ def test_stacks_shows_a_live_job_on_all_nodes_and_does_no_harm(project, request,
     assert project.run("stacks").is_one_message(2, "not running")
 
 
+def test_stacks_of_many_megabytes_do_not_end_the_job(project, without_py_spy):
+    script = project.script("""
+        name = "f" * 499
+        exec(compile(f"def {name}(n): {name}(n - 1) if n else (ready(), linger())", "d" * 499, "exec"))
+        globals()[name](95)
+    """)
+    where = ("--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
+    nodes = [
+        project.start(*where, "--nproc-per-node", count, "--node-rank", n, "--name", f"n{n}", script)
+        for n, count in enumerate((1, 80))
+    ]
+    project.await_ready(81)
+    wait_for(lambda: project.show("n1")["attempts"])
+    answer = project.run("stacks", "n1", "--json")
+    assert [worker["rank"] for worker in answer.json["workers"]] == list(range(81))
+    assert len(answer.out) > 4 << 20
+    assert [node.poll() for node in nodes] == [None, None]
+
+
 def picture(rank, issued, pending=None, **more):
     call = pending and {
         "group": pending[0],

@@ -23,6 +23,7 @@ from glaunch.supervise.watch import Watch
 
 Picture = dict[str, Any]
 _ANSWER_PATIENCE, _DUMP_PATIENCE, _SPY_PATIENCE = 2.0, 0.4, 5.0
+_DEEPEST_STACK = 100  # As for faulthandler.
 
 
 class Look:
@@ -166,5 +167,6 @@ def _spy_on(spy: str, pid: int) -> Frames:
             main = min(
                 threads, key=lambda t: (t["os_thread_id"] != candidate, t["thread_name"] != "MainThread")
             )
-            return [[frame["filename"], frame["line"], frame["name"]] for frame in reversed(main["frames"])]
+            innermost = main["frames"][:_DEEPEST_STACK]
+            return [[frame["filename"], frame["line"], frame["name"]] for frame in reversed(innermost)]
     return []

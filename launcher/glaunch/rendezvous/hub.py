@@ -10,11 +10,12 @@ from contextlib import suppress
 from itertools import accumulate, count, islice
 
 from glaunch import messages
+from glaunch.config.worker_values import MAX_WORKERS_PER_NODE
 from glaunch.errors import UsageError
 from glaunch.plan.meeting import Meeting
 from glaunch.plan.ports import listening_socket
 from glaunch.rendezvous import addresses, traces
-from glaunch.rendezvous.link import MEMBERS_LIMIT, PROTOCOL, Link, Message, is_proof, proof
+from glaunch.rendezvous.link import PROTOCOL, Link, Message, is_proof, limit_for, proof
 from glaunch.rendezvous.member import greeting_at
 from glaunch.rendezvous.peers import PUZZLING, Judge, Peers, Pictures, Report, Verdict, host_name
 from glaunch.rendezvous.seat import STOPPING_MARGIN, Seat
@@ -177,7 +178,8 @@ class Hub(Peers):
                 f"two nodes claim --node-rank {index}: {other} and {host}. Give each its own."
             )
         else:
-            self._members[link], self._present[index], link.limit = hello, link, MEMBERS_LIMIT
+            self._members[link], self._present[index] = hello, link
+            link.limit = limit_for(min(hello["workers"], MAX_WORKERS_PER_NODE))
             link.send(
                 "admitted", proof=proof(seat.token, "hub", hello["challenge"]), present=len(self._members) + 1
             )

@@ -12,7 +12,7 @@ from glaunch.rendezvous.addresses import plain
 from glaunch.supervise.watch import Watch
 
 PROTOCOL = 1
-STRANGERS_LIMIT, MEMBERS_LIMIT = 4 << 10, 4 << 20
+STRANGERS_LIMIT = 4 << 10
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, RecursionError, IndexError)
 Message = dict[str, Any]
 
@@ -79,6 +79,11 @@ class Link:
         if self.is_open:
             self.close()
             self._on_loss(self, why)
+
+
+def limit_for(ranks: int) -> int:
+    """For a peer that has proved itself, and speaks for so many ranks. Each may have a deep stack to show."""
+    return (4 << 20) + ranks * (128 << 10)
 
 
 def proof(token: str, role: str, challenge: str) -> str:

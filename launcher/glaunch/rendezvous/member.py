@@ -9,7 +9,7 @@ from typing import Any
 from glaunch.errors import GlaunchError, UsageError, reason
 from glaunch.plan.meeting import Meeting
 from glaunch.rendezvous import addresses, traces
-from glaunch.rendezvous.link import MEMBERS_LIMIT, PROTOCOL, Link, Message, is_proof, proof
+from glaunch.rendezvous.link import PROTOCOL, Link, Message, is_proof, limit_for, proof
 from glaunch.rendezvous.peers import Judge, Peers, Pictures, Report, Verdict, host_name
 from glaunch.rendezvous.seat import STOPPING_MARGIN, Seat
 from glaunch.rendezvous.waiting import Wait
@@ -136,9 +136,17 @@ class Member(Peers):
         elif kind == "admitted":
             if not is_proof(message["proof"], self._seat.token, "hub", self._challenge):
                 raise ValueError
-            link.limit = MEMBERS_LIMIT
-        elif kind != "refused" and "admitted" not in self._heard:
+            link.limit = limit_for(0)
+        elif kind == "refused" or "admitted" in self._heard:
+            self._obey(link, message)
+        else:
             raise ValueError
+        self._heard[kind] = message
+
+    def _obey(self, link: Link, message: Message) -> None:
+        kind = message["kind"]
+        if kind == "start":
+            link.limit = limit_for(message["world_size"])
         elif kind == "alarm":
             self.alarm = message["why"]
         elif kind == "verdict":
@@ -152,7 +160,6 @@ class Member(Peers):
             self._askers.pop(0)(message["pictures"])
         elif kind == "leave":
             self._on_loss(link, message["why"])
-        self._heard[kind] = message
 
     def _introduce(self, greeting: Message) -> None:
         seat = self._seat
