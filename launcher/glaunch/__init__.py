@@ -55,6 +55,7 @@ _HOMES = {
     "note": "messages",
     "parse_cpu_list": "host.cpu_lists",
     "pause_hang_watch": "worker.progress",
+    "print_json": "cli.printing",
     "print_table": "cli.printing",
     "state_folder": "runs.storage",
     "warn": "messages",
@@ -108,6 +109,7 @@ __all__ = [
     "note",
     "parse_cpu_list",
     "pause_hang_watch",
+    "print_json",
     "print_table",
     "state_folder",
     "warn",
@@ -117,7 +119,7 @@ __all__ = [
 if TYPE_CHECKING:
     from glaunch.analysis.api import Finding, ProfileReader, Recipe, RecipeResult, Recording
     from glaunch.analysis.profile import Profile
-    from glaunch.cli.printing import print_table
+    from glaunch.cli.printing import print_json, print_table
     from glaunch.cluster import Cluster, Task
     from glaunch.config.job import Job
     from glaunch.encoding import decoded

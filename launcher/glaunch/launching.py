@@ -1,7 +1,7 @@
 """One launch from start to end: choose the provider, let it prepare and submit, and keep the record."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from glaunch.cluster import Cluster
     from glaunch.host.model import Host
     from glaunch.remote.bundle import Bundle
+    from glaunch.runs.log_reader import LogChunk
     from glaunch.runs.run import Run
 
 
@@ -130,10 +131,15 @@ class PreparedLaunch:
 
         return write_order(self.job, self._winners, self._registry, self.run_id, self._token, **choices)
 
-    def follow(self, goes_on: Callable[[float], bool]) -> None:
+    def follow(self, goes_on: Callable[[float], bool], stop: Callable[[], None] | None = None) -> None:
+        from glaunch.output.replay import follow_record
+
+        follow_record(self.job, self.folder, goes_on, stop)
+
+    def show(self, chunks: Iterable["LogChunk"]) -> None:
         from glaunch.output.replay import show_live
 
-        show_live(self.job, self.folder, goes_on)
+        show_live(self.job, chunks)
 
     def dry_run(self) -> dict[str, Any]:
         """The request, with the plan as the first attempt would have it."""

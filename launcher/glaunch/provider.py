@@ -111,8 +111,18 @@ class Launch(Protocol):
         the node stops when its standard input ends. `settings` replace the job's.
         """
 
-    def follow(self, goes_on: Callable[[float], bool]) -> None:
-        """Show what quiet nodes write into `folder`, with `goes_on` as for `Run.read_logs`."""
+    def follow(self, goes_on: Callable[[float], bool], stop: Callable[[], None] | None = None) -> None:
+        """Show what quiet nodes write into `folder`, with `goes_on` as for `Run.read_logs`.
+
+        A `KeyboardInterrupt` calls `stop`, and is raised again once the workers' last words have been shown, or
+        after a deadline. A second one is raised at once.
+        """
+
+    def show(self, chunks: Iterable[LogChunk]) -> None:
+        """Show output that comes some other way, as a local run would.
+
+        A chunk with no `local_rank` is taken to be from a node's console, where `--tee` and the filters have acted.
+        """
 
 
 class Provider(ABC):

@@ -148,6 +148,6 @@ def _print_recipes(registry: "Registry", as_json: bool) -> None:
         for name, (recipe, _) in all_recipes(registry).items()
     ]
     if as_json:
-        print_json({"format": 1, "recipes": found})
+        print_json({"recipes": found})
     else:
         print_table(("MODE", "GIVES"), [(recipe["name"], recipe["description"]) for recipe in found])

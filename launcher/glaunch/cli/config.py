@@ -26,7 +26,7 @@ Usage: glaunch config [--json] [OPTIONS] [RUN.toml | SCRIPT [ARGS]...]
 
 def config(words: list[str]) -> None:
     if words == ["--schema"]:
-        print_json(installed_schema())
+        print(json.dumps(installed_schema(), indent=2))
         return
     arguments = Arguments(words)
     if arguments.switches & {"help", "help_all"}:
@@ -35,7 +35,7 @@ def config(words: list[str]) -> None:
     resolved = resolved_from(arguments)
     settings = _job_settings(resolved) | _plugin_settings(resolved)
     if "json" in arguments.switches:
-        print_json({"format": 1, "files": resolved.paths, "settings": settings})
+        print_json({"files": resolved.paths, "settings": settings})
         return
     given_first = sorted(settings.items(), key=lambda item: item[1]["source"] == "default")
     rows = [(key, spelt(key, entry["value"]), entry["source"]) for key, entry in given_first]

@@ -38,7 +38,7 @@ def plugins(requests: tuple[str, ...], as_json: bool) -> None:
     with redirect_stdout(sys.stderr):  # A plugin may print as it is imported.
         found = list_plugins(resolved.job.plugin, resolved.winners.plugins)
     if as_json:
-        print_json({"format": 1, "plugins": [asdict(plugin) for plugin in found]})
+        print_json({"plugins": [asdict(plugin) for plugin in found]})
         return
     header, rows = ("PLUGIN", "FROM", "HOOKS", "STATE", "SETTINGS"), list(map(_row, found))
     if sys.stdout.isatty():  # Beside the other columns, the settings would wrap at every word.
@@ -62,7 +62,7 @@ def new(folder: str, kind: str, as_json: bool) -> None:
 
     package = write_package(folder, kind.replace("-", "_"))
     if as_json:
-        print_json({"format": 1, **asdict(package)})
+        print_json(asdict(package))
         return
     print("\n".join(printable(f"{package.folder}/{file}") for file in package.files))
     steps = [f"cd {shlex.quote(package.folder)}", "pip install -e '.[test]'", "pytest", package.usage]

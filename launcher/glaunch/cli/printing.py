@@ -12,8 +12,9 @@ _STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "los
 _UNLIMITED = 100_000
 
 
-def print_json(document: Mapping[str, Any]) -> None:
-    print(json.dumps(document, indent=2, default=str))
+def print_json(document: Mapping[str, Any], *, one_line: bool = False) -> None:
+    """What `--json` prints: `document`, with `"format": 1` unless it states another."""
+    print(json.dumps({"format": 1, **document}, indent=None if one_line else 2, default=str), flush=True)
 
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]], *, cut: bool = False) -> None:

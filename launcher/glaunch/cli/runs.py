@@ -23,7 +23,7 @@ def runs(show_all: bool, as_json: bool) -> None:
     """List the runs, the newest first."""
     found = [summary(run) for run in all_runs(complain=True)]
     if as_json:
-        print_json({"format": 1, "runs": found})
+        print_json({"runs": found})
         return
     if not found:
         messages.note("no runs yet. Start one with: glaunch train.py")

@@ -32,15 +32,7 @@ def stacks(reference: str, as_json: bool) -> None:
     # In a job that runs, ranks are at different places all the time.
     awaited = found.ranks if any(is_waiting(p) or p["state"] == "stopped" for p in pictures) else []
     if as_json:
-        print_json(
-            {
-                "format": 1,
-                "id": run.id,
-                "waiting_for": awaited,
-                "stacks": grouped(pictures),
-                "workers": pictures,
-            }
-        )
+        print_json({"id": run.id, "waiting_for": awaited, "stacks": grouped(pictures), "workers": pictures})
         return
     print_stacks(grouped(pictures))
     if awaited:

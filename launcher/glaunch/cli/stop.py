@@ -20,7 +20,7 @@ def stop(reference: str, as_json: bool) -> None:
             provider.stop(run)
     after = summary(Run(run.id))
     if as_json:
-        print_json({"format": 1, **after})
+        print_json(after)
     else:
         print(
             f"run {run.id} {after['status']}" if was_running else f"run {run.id} had ended: {after['status']}"

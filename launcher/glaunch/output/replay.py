@@ -1,7 +1,8 @@
 """Showing output that is read back from a record, as the relay shows it from pipes."""
 
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
 from glaunch import messages
@@ -9,7 +10,9 @@ from glaunch.config.job import Job
 from glaunch.output.console import Console, Speaker
 from glaunch.output.prefix import coloured, rank_prefix, tee_prefix
 from glaunch.output.routing import is_chosen, is_shown
-from glaunch.runs.log_reader import LogChunk, read_logs
+from glaunch.runs.log_reader import LogChunk, LogReader
+
+_STOPPING_MARGIN = 150.0
 
 
 class Replay(ExitStack):
@@ -57,7 +60,37 @@ class Replay(ExitStack):
                 console.end_line()
 
 
-def show_live(job: Job, folder: str, goes_on: Callable[[float], bool]) -> None:
+def follow_record(
+    job: Job, folder: str, goes_on: Callable[[float], bool], stop: Callable[[], None] | None
+) -> None:
+    reader = LogReader(folder)
+    with _live_replay(job) as replay:
+        try:
+            _show(replay, job, reader.chunks(goes_on))
+        except KeyboardInterrupt:
+            if stop:
+                stop()
+                deadline = time.monotonic() + job.shutdown_timeout + _STOPPING_MARGIN
+                _show(
+                    replay, job, reader.chunks(lambda pause: goes_on(pause) and time.monotonic() < deadline)
+                )
+            raise
+
+
+def show_live(job: Job, chunks: Iterable[LogChunk]) -> None:
+    with _live_replay(job) as replay:
+        _show(replay, job, chunks)
+
+
+def _show(replay: Replay, job: Job, chunks: Iterable[LogChunk]) -> None:
+    for chunk in chunks:
+        fd = 1 if chunk.stream == "stdout" else 2
+        is_wanted = chunk.local_rank is None or is_shown(job, chunk.local_rank, fd, has_files=True)
+        if is_wanted and not job.detach:
+            replay.show(chunk, is_alone=chunk.world_size == 1)
+
+
+def _live_replay(job: Job) -> Replay:
     def console(fd: int) -> Console:
         if os.isatty(fd) and os.environ.get("TERM") != "dumb":
             from glaunch.output.terminal import Terminal
@@ -66,13 +99,10 @@ def show_live(job: Job, folder: str, goes_on: Callable[[float], bool]) -> None:
         return Console()
 
     def prefix(chunk: LogChunk, fd: int) -> bytes:
-        if is_chosen(job.tee, chunk.local_rank or 0, fd):
-            return coloured(tee_prefix(job.role, chunk.rank, chunk.local_rank or 0), chunk.rank, fd)
-        has_many = (world_size := chunk.world_size or 1) > 1
-        return rank_prefix(chunk.rank, world_size, fd) if has_many and os.isatty(fd) else b""
+        if chunk.local_rank is not None and is_chosen(job.tee, chunk.local_rank, fd):
+            return coloured(tee_prefix(job.role, chunk.rank, chunk.local_rank), chunk.rank, fd)
+        has_own_prefix = chunk.local_rank is None and job.tee
+        is_plain = has_own_prefix or chunk.world_size == 1 or not os.isatty(fd)
+        return b"" if is_plain else rank_prefix(chunk.rank, chunk.world_size or 1, fd)
 
-    with Replay(console, prefix, is_live=True) as replay:
-        for chunk in read_logs(folder, None, goes_on):
-            fd = 1 if chunk.stream == "stdout" else 2
-            if not job.detach and is_shown(job, chunk.local_rank or 0, fd, has_files=True):
-                replay.show(chunk, is_alone=chunk.world_size == 1)
+    return Replay(console, prefix, is_live=True)

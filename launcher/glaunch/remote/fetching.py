@@ -1,6 +1,7 @@
 """Bringing a run's results from its nodes, without ever overwriting newer work."""
 
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
 from glaunch.errors import reason
-from glaunch.messages import counted, size_text
+from glaunch.messages import counted, note, size_text, warn
 from glaunch.remote.project_files import patterns
 from glaunch.runs import storage
 from glaunch.runs.run import Run, stored
@@ -49,6 +50,13 @@ class Fetched:
             lines.append(f"{counted(len(self.left), 'file')} stayed behind{why}: {_some(self.left)}.")
         return "\n  ".join([*lines, *self.problems])
 
+    def report(self) -> None:
+        """Tell the user at the end of a run, unless there was nothing to fetch."""
+        if not self.is_complete:
+            warn(self.summary)
+        elif self.files:
+            note(self.summary)
+
 
 class _Result(NamedTuple):
     stamp: list[Any]
@@ -73,6 +81,7 @@ class Fetch:
         with suppress(*storage.DAMAGED):
             self._notes = storage.read_document(f"{run.folder}/fetched.json")["files"]
         self._wanted: dict[tuple[int, str], _Result] = {}
+        self._swept: set[str] = set()
         self.fetched = Fetched(folder=run.facts.get("code_folder") or run.folder)
 
     def choose(self, listings: Mapping[int, Mapping[str, Sequence[Any]]]) -> dict[int, list[str]]:
@@ -127,10 +136,8 @@ class Fetch:
         return self.fetched
 
     def _is_here(self, name: str, stamp: list[Any]) -> bool:
-        note = self._notes.get(name)
-        return bool(
-            note and note["there"] == stamp and os.path.lexists(os.path.join(self.fetched.folder, name))
-        )
+        is_noted = self._notes.get(name, {}).get("there") == stamp
+        return is_noted and os.path.lexists(os.path.join(self.fetched.folder, name))
 
     def _open(self, name: str) -> IO[bytes]:
         root = self.fetched.folder
@@ -138,7 +145,12 @@ class Fetch:
         if os.path.isabs(name) or ".." in name.split("/"):
             raise OSError(0, "its path leaves the project")
         os.makedirs(parent, exist_ok=True)
-        return tempfile.NamedTemporaryFile(dir=parent, prefix=".glaunch-", delete=False)
+        if parent not in self._swept:
+            self._swept.add(parent)
+            _remove_abandoned(parent)
+        return tempfile.NamedTemporaryFile(
+            dir=parent, prefix=f"{_partial_prefix()}{os.getpid()}-", delete=False
+        )
 
     def _publish(self, path: str, result: _Result, file: IO[bytes], mode: int) -> None:
         size = file.seek(0, os.SEEK_END)
@@ -161,6 +173,20 @@ class Fetch:
             return True
         is_own_copy = self._notes.get(name, {}).get("here") == _stamp(status)
         return stat.S_ISREG(status.st_mode) and (is_own_copy or status.st_mtime <= self._run.started)
+
+
+def _partial_prefix() -> str:
+    """A pid follows, which means something only on this machine."""
+    return f".glaunch-partial-{os.uname().nodename}-"
+
+
+def _remove_abandoned(folder: str) -> None:
+    """A fetch that was killed may have left most of a checkpoint, under a name that nobody sees."""
+    for name in os.listdir(folder):
+        found = re.fullmatch(rf"{re.escape(_partial_prefix())}(\d+)-\w+", name)
+        if found and not os.path.exists(f"/proc/{found[1]}"):
+            with suppress(OSError):
+                os.unlink(os.path.join(folder, name))
 
 
 def _stamp(status: os.stat_result) -> list[int]:

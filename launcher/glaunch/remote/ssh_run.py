@@ -117,31 +117,19 @@ class SshRun(ExitStack):
 
         On `KeyboardInterrupt` the job is stopped first. A host that cannot be reached again raises `GlaunchError`.
         """
-        interrupts: list[KeyboardInterrupt] = []
+
+        def stop() -> None:
+            messages.note("stopping the job. Press Ctrl-C again to leave without waiting.")
+            self._ask_to_stop()
+
         with syncing(self._nodes) as wait, _not_suspended(any(node.is_on_lifeline for node in self._nodes)):
 
             def goes_on(pause: float) -> bool:
-                try:
-                    is_on = wait(pause)
-                except KeyboardInterrupt as interrupt:
-                    if interrupts:
-                        raise
-                    interrupts.append(interrupt)
-                    messages.note("stopping the job. Press Ctrl-C again to leave without waiting.")
-                    self._ask_to_stop()
-                    return True
+                is_on = wait(pause)
                 self._stop_if_doomed()
-                return is_on and not (launch.job.detach and not interrupts and self._has_begun())
+                return is_on and not (launch.job.detach and self._has_begun())
 
-            try:
-                launch.follow(goes_on)
-            except KeyboardInterrupt:
-                if not interrupts:
-                    self._ask_to_stop()
-                    self._await_end(wait)
-                raise
-        if interrupts:
-            raise interrupts[0]
+            launch.follow(goes_on, stop)
         if launch.job.detach and any(node.is_alive and not node.problem for node in self._nodes):
             return Outcome(run_id=self._run.id, status="running", exit_code=0)
         if not (outcome := self._run.outcome_of_nodes()) or outcome.status == "stopped":

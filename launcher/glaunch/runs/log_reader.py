@@ -126,40 +126,50 @@ class _Tail:
         return ""
 
 
-def read_logs(
-    folder: str, ranks: Collection[int] | None, goes_on: Callable[[float], bool] | None
-) -> Iterator[LogChunk]:
-    """Attempt by attempt and rank by rank. When following, new output comes as it is written.
+class LogReader:
+    """It keeps its place, so after an interruption `chunks` can be called again."""
 
-    What glaunch said where no one was watching is said again on standard error.
-    """
-    tails: dict[str, _Tail] = {}
-    echo = Echo()
-    pause, is_last, is_checked = 0.0, goes_on is None, not ranks
-    while True:
-        for path in (folder, *parts.folders(folder)):
-            tails.setdefault(path, _Tail(path, ranks))
-        # Read first and said last, so that a message never comes before the output that it is about.
-        said = [(tail, tail.new_messages()) for tail in tails.values()]
-        for tail in tails.values():
-            tail.refresh()
-        if not is_checked and (known := set().union(*(tail.known_ranks for tail in tails.values()))):
-            is_checked = True
-            if (is_last or len(tails) == 1) and (absent := sorted(set(ranks or ()) - known)):
+    def __init__(self, folder: str, ranks: Collection[int] | None = None) -> None:
+        self._folder, self._ranks = folder, ranks
+        self._tails: dict[str, _Tail] = {}
+        self._echo = Echo()
+        self._are_ranks_checked = not ranks
+
+    def chunks(self, goes_on: Callable[[float], bool] | None) -> Iterator[LogChunk]:
+        """Attempt by attempt and rank by rank. When following, new output comes as it is written.
+
+        What glaunch said where no one was watching is said again on standard error.
+        """
+        pause, is_last = 0.0, goes_on is None
+        while True:
+            for path in (self._folder, *parts.folders(self._folder)):
+                self._tails.setdefault(path, _Tail(path, self._ranks))
+            tails = list(self._tails.values())
+            # Read first and said last, so that a message never comes before the output that it is about.
+            said = [(tail, tail.new_messages()) for tail in tails]
+            for tail in tails:
+                tail.refresh()
+            if not self._are_ranks_checked:
+                self._check_ranks(knows_all=is_last or len(tails) == 1)
+            pause = min(max(pause * 2, _QUICKEST_LOOK), _SLOWEST_LOOK)
+            for chunk in _new_chunks(tails):
+                pause = _QUICKEST_LOOK
+                yield chunk
+            for index, (tail, text) in enumerate(said):
+                self._echo.repeat(text, tail.host, is_labelled=index > 1, source=index)
+            if is_last or goes_on is None:
+                return
+            # No kind of notification reaches across a shared file system.
+            is_last = not goes_on(pause)
+
+    def _check_ranks(self, *, knows_all: bool) -> None:
+        if known := set().union(*(tail.known_ranks for tail in self._tails.values())):
+            self._are_ranks_checked = True
+            if knows_all and (absent := sorted(set(self._ranks or ()) - known)):
                 raise UsageError(
-                    f"run {os.path.basename(folder)} has no rank {absent[0]}: "
+                    f"run {os.path.basename(self._folder)} has no rank {absent[0]}: "
                     f"its ranks are {min(known)} to {max(known)}."
                 )
-        pause = min(max(pause * 2, _QUICKEST_LOOK), _SLOWEST_LOOK)
-        for chunk in _new_chunks(list(tails.values())):
-            pause = _QUICKEST_LOOK
-            yield chunk
-        for index, (tail, text) in enumerate(said):
-            echo.repeat(text, tail.host, is_labelled=index > 1, source=index)
-        if is_last or goes_on is None:
-            return
-        # No kind of notification reaches across a shared file system.
-        is_last = not goes_on(pause)
 
 
 def _new_chunks(tails: list[_Tail]) -> Iterator[LogChunk]:

@@ -75,9 +75,9 @@ class Run:
         self, ranks: Collection[int] | None, goes_on: Callable[[float], bool] | None = None
     ) -> Iterator["LogChunk"]:
         """The output in the record. To follow it, `goes_on` waits up to so many seconds and says if more may come."""
-        from glaunch.runs.log_reader import read_logs
+        from glaunch.runs.log_reader import LogReader
 
-        return read_logs(self.folder, ranks, goes_on)
+        return LogReader(self.folder, ranks).chunks(goes_on)
 
     def _update(self, change: Callable[[dict[str, Any]], None]) -> None:
         with suppress(*DAMAGED):

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterator
 
 import glaunch
 from glaunch_plugins.aihc.client import Client
@@ -9,7 +10,7 @@ from glaunch_plugins.aihc.creation import await_listing
 from glaunch_plugins.aihc.errors import AihcError
 from glaunch_plugins.aihc.following import Follower
 from glaunch_plugins.aihc.log_copy import LogCopy
-from glaunch_plugins.aihc.pod_output import Screen, Transcript, outcome_of
+from glaunch_plugins.aihc.pod_output import Transcript, outcome_of
 from glaunch_plugins.aihc.settings import Settings
 from glaunch_plugins.aihc.shipment import Shipment
 from glaunch_plugins.aihc.stopping import STOP_DEADLINE
@@ -23,14 +24,14 @@ class UnattendedError(glaunch.GlaunchError):
 
 class Attendant:
     def __init__(
-        self, job: glaunch.Job, run: glaunch.Run, shipment: Shipment, client: Client, settings: Settings
+        self, launch: glaunch.Launch, shipment: Shipment, client: Client, settings: Settings
     ) -> None:
-        self._job, self._run, self._shipment = job, run, shipment
+        job, run = launch.job, launch.run
+        self._launch, self._run, self._shipment = launch, run, shipment
         self._client, self._settings = client, settings
         self._job_id: str | None = None
         self._follower: Follower | None = None
         self._transcript = Transcript(shipment.pods, shipment.world_size)
-        self._screen = Screen(job, shipment.world_size)
         # What a job was told in confidence, it may print.
         keeps_logs = job.log_dir != os.devnull and not settings.send_secrets
         self._copy = LogCopy(run.folder, job.log_size if keeps_logs else -1)
@@ -43,7 +44,7 @@ class Attendant:
         """After Ctrl-C it raises `KeyboardInterrupt` only once the job has ended, or if there is none."""
         try:
             self._created(self._create())
-            if self._job.detach:
+            if self._launch.job.detach:
                 return glaunch.Outcome(run_id=self._run.id, status="running", exit_code=0)
             return self._follow()
         except KeyboardInterrupt:
@@ -72,10 +73,7 @@ class Attendant:
             self._client, job_id, poll=settings.poll, outage_limit=settings.outage_limit, is_new=True
         )
         try:
-            for pod, lines in follower.follow(deadline=deadline):
-                self._copy.add(pod.node_rank, lines)
-                for chunk in self._transcript.chunks(pod.node_rank, lines):
-                    self._screen.show(chunk)
+            self._launch.show(self._chunks(follower, deadline))
         except AihcError as error:
             if error.is_missing:
                 raise glaunch.GlaunchError(f"job {job_id} was deleted before its result was known.") from None
@@ -85,6 +83,11 @@ class Attendant:
                 f"job {job_id} was told to stop, but has not ended yet.", exit_code=_INTERRUPTED
             )
         return outcome_of(self._run.id, follower.job.status, follower.endings)
+
+    def _chunks(self, follower: Follower, deadline: float | None) -> Iterator[glaunch.LogChunk]:
+        for pod, lines in follower.follow(deadline=deadline):
+            self._copy.add(pod.node_rank, lines)
+            yield from self._transcript.chunks(pod.node_rank, lines)
 
     def _stop(self) -> None:
         name = self._shipment.name

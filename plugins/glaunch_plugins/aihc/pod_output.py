@@ -1,7 +1,6 @@
 """What the pods of a glaunch job print: the workers' marked lines, glaunch's messages, and how a node ended."""
 
 import json
-import os
 import re
 import sys
 from collections import Counter
@@ -20,7 +19,8 @@ OWN_LINE = re.compile(
 )
 """What pod_start.py prints around a node's output."""
 _MARKED = re.compile(r"\[(\d{1,9}) (stdout|stderr)\](?: |$)")
-_COLOURS = (36, 33, 35, 32, 34)
+_RESTARTING = "  Restarting all workers"
+"""In glaunch's message on a failure that `--max-restarts` covers."""
 _MOST_REMEMBERED = 1000
 _TERMINATED = 143
 
@@ -86,7 +86,7 @@ class Transcript:
 
     def _take_unmarked(self, node: int | None, line: str) -> None:
         own = OWN_LINE.fullmatch(line)
-        self._starts[node] += bool(own and not own[1])
+        self._starts[node] += bool(own and not own[1]) or line.startswith(_RESTARTING)
         if own or not line:
             return
         if line.startswith(("glaunch: ", "  ")):
@@ -98,30 +98,3 @@ class Transcript:
             line = f"node {node}: {line}"
         with suppress(OSError):
             print(line, file=sys.stderr, flush=True)
-
-
-class Screen:
-    """Shows the workers' output as a local run does: with each line's rank on a terminal, and bare in a pipe."""
-
-    def __init__(self, job: glaunch.Job, world_size: int | None) -> None:
-        self._has_prefix = world_size != 1 and not job.tee
-        self._width = len(str((world_size or 1) - 1))
-        self._closed: set[int] = set()
-
-    def show(self, chunk: glaunch.LogChunk) -> None:
-        fd, data = 1 if chunk.stream == "stdout" else 2, chunk.data
-        if self._has_prefix and os.isatty(fd):
-            prefix = f"[{chunk.rank:>{self._width}}] ".encode()
-            if not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
-                prefix = b"\x1b[0;%dm%s\x1b[0m" % (_COLOURS[chunk.rank % len(_COLOURS)], prefix)
-            # A progress bar goes back to the start of its line.
-            data = prefix + re.sub(rb"(\r\n|[\r\n])(?!\Z)", lambda end: end[0] + prefix, data)
-        try:
-            while data and fd not in self._closed:
-                data = data[os.write(fd, data) :]
-        except OSError as error:
-            self._closed.add(fd)
-            glaunch.warn(
-                f"cannot write to {chunk.stream}: {error.strerror}. The job goes on; see glaunch logs and "
-                "glaunch stop."
-            )

@@ -47,7 +47,7 @@ class AihcProvider(glaunch.Provider):
         # Stored first: by its name, the job is found even if glaunch is killed before it learns the id.
         run.remember(job_name=shipment.name, endpoint=client.endpoint, pool=client.pool, queue=client.queue)
         run.remember(pods=shipment.pods, world_size=shipment.world_size, records=shipment.records)
-        attendant = Attendant(launch.job, run, shipment, client, self._settings)
+        attendant = Attendant(launch, shipment, client, self._settings)
         try:
             outcome = attendant.see_through()
         except UnattendedError as error:
@@ -163,9 +163,7 @@ class AihcProvider(glaunch.Provider):
 
     def _collect(self, run: glaunch.Run) -> None:
         if run.facts.get("bucket"):
-            fetched = self._bring(run, ())
-            if fetched.files or not fetched.is_complete:
-                (glaunch.note if fetched.is_complete else glaunch.warn)(fetched.summary)
+            self._bring(run, ()).report()
             if run.facts["bucket"]:
                 glaunch.note(
                     f"the rest stays in {run.facts['bucket']}. Get it with: glaunch fetch {run.id} '*'"

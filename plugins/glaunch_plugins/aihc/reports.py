@@ -1,7 +1,6 @@
 """The tables and JSON of `glaunch aihc`."""
 
 import dataclasses
-import json
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from glaunch_plugins.aihc.secrecy import for_display
 
 
 def print_json(**content: Any) -> None:
-    print(json.dumps({"format": 1, **for_display(_plain(content))}, indent=2))
+    glaunch.print_json(for_display(_plain(content)))
 
 
 def _plain(value: Any) -> Any:

@@ -12,7 +12,7 @@ from glaunch_plugins.autodl.fleet import Fleet
 from glaunch_plugins.autodl.leasing import claim_one, lease_one
 from glaunch_plugins.autodl.ledger import IDLE, KEPT
 from glaunch_plugins.autodl.pool_commands import pool
-from glaunch_plugins.autodl.printing import json_option, print_json, print_rows
+from glaunch_plugins.autodl.printing import json_option, print_rows
 from glaunch_plugins.autodl.reconcile import reconcile_and_warn
 from glaunch_plugins.autodl.settings import Settings
 from glaunch_plugins.autodl.standin.command import stand_in
@@ -30,7 +30,7 @@ def balance(settings: Settings, as_json: bool) -> None:
     """Show the account's money, in yuan."""
     money = _reconciled(settings).cloud.balance()
     if as_json:
-        print_json(money)
+        glaunch.print_json(money)
     else:
         rows = [
             (name.title(), amount if amount is None else f"{amount:.2f} yuan")

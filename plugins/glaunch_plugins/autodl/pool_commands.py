@@ -13,7 +13,7 @@ from glaunch_plugins.autodl.errors import AutoDLError, may_pass
 from glaunch_plugins.autodl.instance import Change, Instance
 from glaunch_plugins.autodl.ledger import FOUND, KEPT, LEASED, WORKING
 from glaunch_plugins.autodl.pool import InstancePool
-from glaunch_plugins.autodl.printing import json_option, print_json, print_rows
+from glaunch_plugins.autodl.printing import json_option, print_rows
 from glaunch_plugins.autodl.settings import Settings
 from glaunch_plugins.autodl.waiting import spell
 
@@ -81,7 +81,7 @@ def watch(settings: Settings, as_json: bool) -> None:
         try:
             change = instances.tend()
             if change.rented or change.released or change.size != size:
-                _print_change(change, as_json, indent=None)
+                _print_change(change, as_json, one_line=True)
             size, failures = change.size, change.errors
         except AutoDLError as error:
             if size is None:
@@ -143,9 +143,11 @@ def _finish(change: Change, as_json: bool) -> None:
         raise AutoDLError(messages[-1])
 
 
-def _print_change(change: Change, as_json: bool, indent: int | None = 2) -> None:
+def _print_change(change: Change, as_json: bool, *, one_line: bool = False) -> None:
     if as_json:
-        print_json({**vars(change), "errors": list(map(str, change.errors)), "ok": change.ok}, indent)
+        glaunch.print_json(
+            {**vars(change), "errors": list(map(str, change.errors)), "ok": change.ok}, one_line=one_line
+        )
         return
     for verb, instances in (("released", change.released), ("rented", change.rented)):
         for instance in instances:

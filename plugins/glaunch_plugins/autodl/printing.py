@@ -1,6 +1,5 @@
 """How the commands show their results."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,15 +10,11 @@ import glaunch
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def print_json(document: Mapping[str, Any], indent: int | None = 2) -> None:
-    print(json.dumps({"format": 1, **document}, indent=indent), flush=True)
-
-
 def print_rows(
     what: str, rows: Sequence[Mapping[str, Any]], as_json: bool, columns: Sequence[str] | None = None
 ) -> None:
     if as_json:
-        print_json({what: rows})
+        glaunch.print_json({what: rows})
     elif not rows:
         glaunch.note(f"there are no {what}")
     else:

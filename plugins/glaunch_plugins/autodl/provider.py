@@ -157,8 +157,7 @@ class AutoDLProvider(glaunch.Provider):
                 tenancy.stays_on = True
                 return outcome
             fetched = remote.fetch()
-            if fetched.files or not fetched.is_complete:
-                (glaunch.note if fetched.is_complete else glaunch.warn)(fetched.summary)
+            fetched.report()
             tidy_up(tenancy, run, remote, fetched, trusts_globs=outcome.ok)
             return outcome
 

@@ -57,8 +57,10 @@ class SlurmProvider(glaunch.Provider):
                 return glaunch.Outcome(run_id=run.id, status="running", exit_code=0)
             return _follow(launch, watcher)
         except KeyboardInterrupt:
-            if watcher and not watcher.state.has_ended:
-                _cancel(watcher.job_id)
+            if watcher:
+                if not watcher.state.has_ended:
+                    _cancel(watcher.job_id)
+                watcher.remove_order()
             raise
 
     def check(self, launch: glaunch.Launch) -> Iterator[glaunch.Check]:
@@ -144,29 +146,15 @@ def _submit(launch: glaunch.Launch, request: glaunch.Request) -> str:
 
 
 def _follow(launch: glaunch.Launch, watcher: Watcher) -> glaunch.Outcome:
-    """After Ctrl-C, what the workers say while they stop is still shown."""
-    interrupts: list[tuple[KeyboardInterrupt, float]] = []
+    def cancel() -> None:
+        glaunch.note(
+            f"cancelling Slurm job {watcher.job_id}. To leave a job running, start it with --detach."
+        )
+        _cancel(watcher.job_id)
+        watcher.hurry()
 
-    def goes_on(pause: float) -> bool:
-        try:
-            is_on = watcher.goes_on(pause)
-        except KeyboardInterrupt as interrupt:
-            if interrupts:
-                raise
-            interrupts.append((interrupt, time.monotonic() + _STOPPING_DEADLINE))
-            glaunch.note(
-                f"cancelling Slurm job {watcher.job_id}. To leave a job running, start it with --detach."
-            )
-            _cancel(watcher.job_id)
-            watcher.hurry()
-            return True
-        return is_on and not (interrupts and time.monotonic() > interrupts[0][1])
-
-    launch.follow(goes_on)
-    outcome = watcher.outcome(tell=not interrupts)
-    if interrupts:
-        raise interrupts[0][0]
-    return outcome
+    launch.follow(watcher.goes_on, cancel)
+    return watcher.outcome(tell=True)
 
 
 def _cancel(job_id: str) -> None:

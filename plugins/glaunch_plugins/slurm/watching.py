@@ -71,10 +71,13 @@ class Watcher:
             )
         return not self.state.has_ended
 
-    def outcome(self, *, tell: bool = False) -> glaunch.Outcome:
-        """Of a job that has ended."""
+    def remove_order(self) -> None:
         with suppress(OSError):
             os.unlink(order_path(self._run.id))
+
+    def outcome(self, *, tell: bool = False) -> glaunch.Outcome:
+        """Of a job that has ended."""
+        self.remove_order()
         state, own = self.state, self._run.outcome_of_nodes()
         if own and (own.status == "succeeded" or state.name not in _ENDINGS):
             return own

@@ -132,8 +132,7 @@ class SshProvider(glaunch.Provider):
 
     def _collect(self, run: glaunch.Run, remote: glaunch.SshRun) -> None:
         fetched = remote.fetch()
-        if fetched.files or not fetched.is_complete:
-            (glaunch.note if fetched.is_complete else glaunch.warn)(fetched.summary)
+        fetched.report()
         _tidy(run, remote, fetched)
 
 
