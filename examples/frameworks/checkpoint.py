@@ -6,6 +6,7 @@ glaunch --nproc-per-node 2 --max-restarts 1 examples/frameworks/checkpoint.py --
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,14 +17,15 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 
-def state_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, object]:
+def state_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
 
 def train(device: str, folder: Path, crash_at: int | None) -> None:
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     torch.manual_seed(0)
-    model = fully_shard(nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16)), mesh=mesh)
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16))
+    fully_shard(model, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     # .metadata is written last, so a checkpoint that was cut short has none.
     done = max((int(path.parent.name) for path in folder.glob("*/.metadata")), default=0)

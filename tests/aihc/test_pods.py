@@ -130,6 +130,7 @@ def test_code_on_a_data_source_fails_with_its_own_exit_code(project, cloud, imag
     shown = cli("show", "last", "--json").json
     assert (shown["status"], shown["failure"]["rank"], shown["failure"]["exit_code"]) == ("failed", 1, 7)
     assert cli("logs", "last", "--rank", 1).out == "try 0\ntry 1\n"
+    assert cli("logs", "last", "--rank", 1, "--attempt", 1).out == "try 1\n"
     assert project.has(f"records/{cloud.jobs[0].name}/nodes/1/run.json")
     assert cloud.sent("PUT") == []
 

@@ -146,7 +146,10 @@ def test_results_come_back_and_never_overwrite_newer_work(project, client):
     assert "1 file stayed behind, for --fetch-size: out/large.pt" in result.err
     assert not project.has("out/large.pt")
     assert project.run("--keep-runs", 0, "--no-python", "true").code == 0  # Its record must outlive this.
+    dead, living = (f"out/.glaunch-partial-nodec-{pid}-x" for pid in (2**22 + 1, os.getpid()))
+    project.write(dead), project.write(living)
     assert client.run("fetch", run, "*.pt", "--json").json["fetched"]["files"] == ["out/large.pt"]
+    assert (project.has(dead), project.has(living)) == (False, True)
     assert client.folders_left(run) == []
     assert "nothing to fetch" in client.run("fetch", run).out
 

@@ -1,13 +1,14 @@
 """`glaunch stacks`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import click
 
 from glaunch.cli.printing import print_json, printable
 from glaunch.cli.run_access import RUN_HELP, current_status, json_option, provider_of, run_argument
 from glaunch.diagnosis.blame import blame, is_waiting
+from glaunch.diagnosis.shapes import Picture
 from glaunch.diagnosis.telling import grouped, named, stack_lines
 from glaunch.errors import UsageError
 from glaunch.runs.run import find_run
@@ -27,7 +28,7 @@ def stacks(reference: str, as_json: bool) -> None:
             f"run {run.id} is not running ({status}). For a hang's stacks: glaunch show {run.id}"
         )
     with provider_of(run, "stacks") as provider:
-        pictures = provider.stacks(run)
+        pictures = cast("list[Picture]", provider.stacks(run))
     found = blame(pictures)
     # In a job that runs, ranks are at different places all the time.
     awaited = found.ranks if any(is_waiting(p) or p["state"] == "stopped" for p in pictures) else []

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Picture = dict[str, Any]
+from glaunch.diagnosis.shapes import Collective, Picture
+
 _WAITING_FILES = ("torch/distributed/", "torch/nn/parallel/")
 
 
@@ -47,9 +48,9 @@ def is_waiting(picture: Picture) -> bool:
     )
 
 
-def describe(pending: dict[str, Any]) -> str:
+def describe(pending: Collective) -> str:
     group = "" if pending["group"] == "0" else f" of group {pending['group']}"
-    return str(pending["name"]) + ("" if pending["is_p2p"] else f" #{pending['number']}") + group
+    return pending["name"] + ("" if pending["is_p2p"] else f" #{pending['number']}") + group
 
 
 def _by_collectives(pictures: Sequence[Picture]) -> Blame | None:
@@ -61,36 +62,44 @@ def _by_collectives(pictures: Sequence[Picture]) -> Blame | None:
     for (group, number), callers in sorted(calls.items()):
         for picture in pictures:
             if (picture["issued"] or {}).get(group, number) < number:
-                late.setdefault(picture["rank"], (picture, describe(callers[0]["pending"])))
+                late.setdefault(picture["rank"], (picture, _call_of(callers[0])))
     # A rank that is late because it waits elsewhere only passes the wait on.
     if first := [entry for entry in late.values() if not is_waiting(entry[0])] or [
         entry for entry in late.values() if not entry[0]["pending"]
     ]:
         return Blame([picture["rank"] for picture, _ in first], f"missing from {first[0][1]}")
     for callers in calls.values():
-        if len({picture["pending"]["name"] for picture in callers}) > 1:
+        if len(set(map(_call_of, callers))) > 1:
             odd = _odd_callers(callers)
             other = next(picture for picture in callers if picture not in odd)
-            why = f"in {describe(odd[0]['pending'])}, where the others are in {describe(other['pending'])}"
+            why = f"in {_call_of(odd[0])}, where the others are in {_call_of(other)}"
             return Blame([picture["rank"] for picture in odd], why, is_mismatch=True)
     if late and all(picture["state"] == "running" for picture in pictures):
-        odd = _minority([entry[0] for entry in late.values()], lambda p: describe(p["pending"]))
+        odd = _minority([entry[0] for entry in late.values()], _call_of)
         ranks = [picture["rank"] for picture in odd] or list(late)
         return Blame(ranks, "waiting in one group while awaited in another", is_mismatch=True)
     return None
+
+
+def _call_of(picture: Picture) -> str:
+    return describe(picture["pending"]) if picture["pending"] else ""
 
 
 def _odd_callers(callers: list[Picture]) -> list[Picture]:
     """Those that failed into a clean-up; else the fewest; else those that got further, as by skipping a call."""
     if len(failing := [picture for picture in callers if picture["handling"]]) not in (0, len(callers)):
         return failing
-    if odd := _minority(callers, lambda p: p["pending"]["name"]):
+    if odd := _minority(callers, _call_of):
         return odd
     ahead = max(
         callers,
-        key=lambda p: (p["steps"] or 0, p["pending"]["name"] == "barrier", (p["at"] or {}).get("line", 0)),
+        key=lambda p: (
+            p["steps"] or 0,
+            _call_of(p).startswith("barrier "),
+            p["at"]["line"] if p["at"] else 0,
+        ),
     )
-    return [picture for picture in callers if picture["pending"]["name"] == ahead["pending"]["name"]]
+    return [picture for picture in callers if _call_of(picture) == _call_of(ahead)]
 
 
 def _minority(pictures: Sequence[Picture], key: Callable[[Picture], Hashable]) -> list[Picture]:

@@ -1,14 +1,14 @@
 """From every node's evidence to the cause: the `cause` of `glaunch show --json`, and the words for it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from glaunch.diagnosis import signs
-from glaunch.diagnosis.blame import Picture, blame
+from glaunch.diagnosis.blame import blame
+from glaunch.diagnosis.shapes import Evidence, Picture
 from glaunch.diagnosis.telling import exception_line, grouped, named, place_line, stack_lines
 from glaunch.runs.outcome import ending
 
-Evidence = dict[str, Any]
 _HIDDEN_LINES_SHOWN = 12
 _GROUPS_SHOWN = 5
 
@@ -46,8 +46,8 @@ def of_failure(evidence: Sequence[Evidence]) -> Finding:
         )
     if pictures and is_timeout and (ranks := blame([*pictures, _as_waiting(failed[0])]).ranks):
         found = next((found for found in unfailed if found["rank"] in ranks), None)
-        if found:
-            culprit = {**found, "at": found["picture"]["at"]}
+        if found and found["picture"]:
+            culprit: Evidence = {**found, "at": found["picture"]["at"]}
             lines = [
                 f"{_who(found)} kept the others waiting until their timeout.",
                 *place_line(culprit["at"]),
@@ -88,7 +88,7 @@ def of_loss(text: str, host: str, ranks: Sequence[int]) -> dict[str, Any]:
 
 def _of_rank(first: Evidence, failed: Sequence[Evidence]) -> Finding:
     def signature(found: Evidence) -> object:
-        return (found["exception"] or {}).get("type"), found["at"], found["signal"], found["kind"]
+        return found["exception"] and found["exception"]["type"], found["at"], found["signal"], found["kind"]
 
     alike = [
         found for found in failed if found is first or (first["at"] and signature(found) == signature(first))
@@ -118,7 +118,7 @@ def _followers(failed: Sequence[Evidence]) -> list[str]:
 def _cause(
     kind: str,
     ranks: list[int],
-    culprit: Evidence,
+    culprit: Mapping[str, Any],
     lines: list[str],
     followers: Sequence[Evidence],
     advice: str | None,
@@ -138,7 +138,7 @@ def _cause(
 
 def _exit(found: Evidence) -> dict[str, Any]:
     """One that raised, and was stopped before it could end, would have ended with 1."""
-    facts = {key: found[key] for key in ("rank", "local_rank", "pid", "signal")}
+    facts = {key: found.get(key) for key in ("rank", "local_rank", "pid", "signal")}
     return {
         **facts,
         "exit_code": found["exit_code"] or 1,
@@ -147,11 +147,21 @@ def _exit(found: Evidence) -> dict[str, Any]:
 
 
 def _as_waiting(found: Evidence) -> Picture:
-    blank = dict.fromkeys(("issued", "pending", "steps", "handling", "at"))
-    return {**blank, "rank": found["rank"], "state": "running", "frames": [["torch/distributed/", 0, ""]]}
+    return Picture(
+        rank=found["rank"],
+        host=found["host"],
+        pid=found["pid"],
+        state="running",
+        at=None,
+        frames=[["torch/distributed/", 0, ""]],
+        issued=None,
+        pending=None,
+        steps=None,
+        handling=None,
+    )
 
 
-def _who(found: Evidence) -> str:
+def _who(found: Evidence | Picture) -> str:
     where = f"pid {found['pid']} on {found['host']}" if found["pid"] else f"on {found['host']}"
     return f"rank {found['rank']} ({where})"
 

@@ -1,17 +1,14 @@
 """What this node knows about one of its workers at the moment that an attempt has gone wrong."""
 
-import os
-from collections.abc import Collection
 from typing import Any
 
 from glaunch.diagnosis import memory, signs
 from glaunch.diagnosis.frames import dumped_stack, printed_exception, users_line
 from glaunch.diagnosis.probes import Probe
-from glaunch.masking import scrubbed
+from glaunch.diagnosis.shapes import Symptoms
 from glaunch.runs.outcome import WorkerExit
 from glaunch.supervise import error_files
 
-Evidence = dict[str, Any]
 _SIGNALS = {
     "SIGSEGV": "Native code touched memory that is not its own. Check that the extensions were built for this torch.",
     "SIGILL": "Native code used an instruction that this CPU lacks. Install a build for this machine.",
@@ -27,8 +24,7 @@ def examine(
     *,
     peak: int | None,
     kills_before: int,
-    secrets: Collection[str],
-) -> Evidence:
+) -> Symptoms:
     """`ended` is `None` for a worker that still runs. `tail` is the end of its standard error."""
     has_failed = bool(ended and ended.exit_code)
     recorded = error_files.read_error_file(error_file) if has_failed else None
@@ -49,20 +45,18 @@ def examine(
     kind, advice = signs.recognise(words)
     if ended and has_failed:
         kind, advice, facts = _by_resources(ended, words, peak, kills_before) or (kind, advice, facts)
-    found = {
-        "host": os.uname().nodename,
-        "exit_code": ended and ended.exit_code,
-        "signal": ended and ended.signal,
+    return {
+        "exit_code": ended.exit_code if ended else None,
+        "signal": ended.signal if ended else None,
         "kind": kind or ("exception" if exception else "signal" if ended and ended.signal else "exit"),
-        "exception": exception and {"type": exception["type"], "message": exception["message"]},
-        "error": recorded and error_files.exception_in(recorded),
+        "exception": {"type": exception["type"], "message": exception["message"]} if exception else None,
+        "error": error_files.exception_in(recorded) if recorded else None,
         "at": users_line(frames),
         "facts": facts,
         "advice": advice or (_SIGNALS.get(ended.signal or "") if ended and not exception else None),
         "is_consequence": signs.is_consequence(words),
         "is_leaving": bool(probe and probe.left_at is not None),
     }
-    return dict(scrubbed(found, secrets))
 
 
 def _words(exception: dict[str, Any]) -> str:

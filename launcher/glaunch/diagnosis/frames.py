@@ -6,8 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-Frames = list[list[Any]]
-"""Each is a file, a line and a function. The outermost comes first."""
+from glaunch.diagnosis.shapes import Frames, UsersLine
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FRAME = re.compile(r'^ +File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
@@ -35,7 +34,7 @@ def dumped_stack(text: str, *, is_fatal: bool) -> Frames:
     return _frames((crashed or [body for _, body in threads] or [""])[-1])[::-1]
 
 
-def users_line(frames: Sequence[Sequence[Any]]) -> dict[str, Any] | None:
+def users_line(frames: Sequence[Sequence[Any]]) -> UsersLine | None:
     """The innermost frame that is not a library's, with its code."""
     real = [frame for frame in frames if not (frame[0].startswith("<") or is_own(frame[0]))]
     installed = [frame for frame in real if "-packages/" in frame[0] and "-packages/torch/" not in frame[0]]

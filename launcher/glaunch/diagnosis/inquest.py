@@ -1,15 +1,12 @@
 """Gathering this node's evidence when an attempt has gone wrong, before its workers are stopped."""
 
 import time
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
-from glaunch.diagnosis.evidence import Evidence, examine
-from glaunch.diagnosis.probes import Probes
+from glaunch.diagnosis.evidence import examine
+from glaunch.diagnosis.shapes import Evidence, Picture
 from glaunch.masking import scrubbed
-from glaunch.output.relay import Relay
-from glaunch.rendezvous.peers import PUZZLING, Peers
-from glaunch.supervise.watch import Watch
+from glaunch.rendezvous.peers import PUZZLING, host_name
 
 if TYPE_CHECKING:
     from glaunch.supervise.attempt import Attempt
@@ -18,25 +15,17 @@ _RELAY_PATIENCE, _GRACE, _EXITING_GRACE, _LOOK_PATIENCE = 0.5, 2.0, 10.0, 10.0
 
 
 class Inquest:
-    def __init__(
-        self,
-        attempt: "Attempt",
-        watch: Watch,
-        relay: Relay,
-        probes: Probes,
-        peers: Peers,
-        secrets: Collection[str],
-    ) -> None:
-        self._attempt, self._watch, self._relay, self._probes = attempt, watch, relay, probes
-        self._peers, self._secrets = peers, secrets
+    def __init__(self, attempt: "Attempt") -> None:
+        self._attempt, tools = attempt, attempt.tools
+        self._watch, self._relay, self._probes = tools.watch, tools.relay, tools.probes
         self._settled: dict[int, Evidence] = {}
-        self._pictures: dict[int, dict[str, Any]] = {}
+        self._pictures: dict[int, Picture] = {}
 
     def hold(self) -> list[Evidence]:
         """While all that has been seen only points at another rank, that one gets a moment to show itself."""
-        attempt, peers = self._attempt, self._peers
+        attempt, peers = self._attempt, self._attempt.tools.peers
         began = time.monotonic()
-        while not self._has_real_failure(evidence := self._gather()):
+        while not self._has_real_failure(evidence := self.gather()):
             if attempt.failure and not peers.alarm:
                 peers.raise_alarm(PUZZLING)
             if not attempt.has_workers or peers.alarm not in (None, PUZZLING) or self._watch.is_ending:
@@ -44,14 +33,14 @@ class Inquest:
             is_exiting = any(found["is_leaving"] and found["exit_code"] is None for found in evidence)
             if (left := (_EXITING_GRACE if is_exiting else _GRACE) - (time.monotonic() - began)) <= 0:
                 self._take_pictures()
-                return self._gather()
+                return self.gather()
             self._await_news(min(left, 0.25))
         peers.raise_alarm("a worker failed")
         # The one at fault may still be closing its files, and its exit code is the job's.
         first = next(found for found in evidence if self._has_real_failure([found]))
         if first["exit_code"] is None:
             self._watch.until(lambda: attempt.count_exits() and first["rank"] in attempt.exits, _GRACE)
-            return self._gather()
+            return self.gather()
         return evidence
 
     def _await_news(self, seconds: float) -> None:
@@ -59,7 +48,7 @@ class Inquest:
         self._watch.until(lambda: self._attempt.count_exits() != known or self._watch.is_ending, seconds)
 
     def _take_pictures(self) -> None:
-        seen: list[list[dict[str, Any]]] = []
+        seen: list[list[Picture]] = []
         self._attempt.look(seen.append, True)
         self._watch.until(lambda: seen or self._watch.is_impatient, _LOOK_PATIENCE)
         self._attempt.count_exits()
@@ -71,7 +60,7 @@ class Inquest:
             (found["exit_code"] or found["exception"]) and not found["is_consequence"] for found in evidence
         )
 
-    def _gather(self) -> list[Evidence]:
+    def gather(self) -> list[Evidence]:
         """In the order in which the workers came to their ends."""
         attempt = self._attempt
         self._probes.catch_up()
@@ -107,8 +96,16 @@ class Inquest:
             attempt.error_file(rank),
             peak=attempt.peaks.get(rank),
             kills_before=attempt.kills_before,
-            secrets=self._secrets,
         )
-        hidden = scrubbed(tail.rstrip(), self._secrets)[-3000:] if stream.is_hidden else ""
-        about = {"rank": rank, "local_rank": local_rank, "pid": attempt.pids[rank], "hidden": hidden}
-        return {**found, **about, "picture": self._pictures.get(rank)}
+        secrets = attempt.tools.secrets
+        evidence: Evidence = {
+            **found,
+            "rank": rank,
+            "local_rank": local_rank,
+            "pid": attempt.pids[rank],
+            "host": host_name(),
+            # Masked before it is cut, so that no half of a secret is left.
+            "hidden": scrubbed(tail.rstrip(), secrets)[-3000:] if stream.is_hidden else "",
+            "picture": self._pictures.get(rank),
+        }
+        return cast("Evidence", scrubbed(evidence, secrets))

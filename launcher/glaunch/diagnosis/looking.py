@@ -13,15 +13,14 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
-from glaunch.diagnosis.frames import Frames, dumped_stack, is_own, short_path, users_line
+from glaunch.diagnosis.frames import dumped_stack, is_own, short_path, users_line
 from glaunch.diagnosis.probes import DUMP_SIGNAL, Probes
+from glaunch.diagnosis.shapes import Frames, Picture, State
 from glaunch.masking import scrubbed
 from glaunch.supervise import linux
 from glaunch.supervise.watch import Watch
 
-Picture = dict[str, Any]
 _ANSWER_PATIENCE, _DUMP_PATIENCE, _SPY_PATIENCE = 2.0, 0.4, 5.0
 _DEEPEST_STACK = 100  # As for faulthandler.
 
@@ -119,6 +118,7 @@ class Look:
             or self._spied.get(rank)
             or (dumped_stack(line.dump, is_fatal=False) if line else [])
         )
+        state: State
         if pid is None:
             state = "ended"
         elif rank in self._stopped:
@@ -140,7 +140,7 @@ class Look:
             "issued": told.get("issued"),
             "pending": told.get("pending"),
             "steps": told.get("steps"),
-            "handling": handled and {"type": handled["type"], "message": handled["message"][:200]},
+            "handling": {"type": handled["type"], "message": handled["message"][:200]} if handled else None,
         }
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from glaunch.diagnosis.blame import Picture, describe
+from glaunch.diagnosis.blame import describe
+from glaunch.diagnosis.shapes import Picture, Raised
 from glaunch.host.cpu_lists import format_cpu_list
 from glaunch.messages import escaped
 
@@ -18,38 +19,34 @@ def named(ranks: Sequence[int]) -> str:
     )
 
 
-def exception_line(exception: Mapping[str, Any] | None) -> str | None:
+def exception_line(exception: Raised | None) -> str | None:
     if not exception:
         return None
     lines = [line.strip() for line in exception["message"].splitlines() if line.strip()] or [""]
     # A DataLoader puts the worker's whole traceback into the message.
     message = f"{lines[0]} {lines[-1]}" if lines[0].startswith("Caught ") and len(lines) > 1 else lines[0]
-    text = f"{exception['type']}: {message}" if message else str(exception["type"])
+    text = f"{exception['type']}: {message}" if message else exception["type"]
     return escaped(text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "...")
 
 
 def place_line(at: Mapping[str, Any] | None) -> list[str]:
-    return (
-        [
-            escaped(
-                f"at {at['file']}:{at['line']} in {at['function']}"
-                + (f": {at['code']}" if at["code"] else "")
-            )
-        ]
-        if at
-        else []
-    )
+    if not at:
+        return []
+    code = f": {at['code']}" if at["code"] else ""
+    return [escaped(f"at {at['file']}:{at['line']} in {at['function']}{code}")]
 
 
 def grouped(pictures: Sequence[Picture]) -> list[dict[str, Any]]:
     """Ranks with the same stack and state, the smallest group first."""
     groups: dict[str, dict[str, Any]] = {}
     for picture in sorted(pictures, key=lambda picture: picture["rank"]):
-        shared = {key: picture[key] for key in ("state", "at", "frames", "pending", "issued", "handling")}
+        shared = {key: value for key, value in picture.items() if key not in ("rank", "host", "pid", "steps")}
         key = str((picture["state"], picture["frames"], picture["pending"] and describe(picture["pending"])))
         group = groups.setdefault(key, {"ranks": [], "hosts": [], **shared})
         group["ranks"].append(picture["rank"])
-        group["hosts"] += [picture["host"]] * (picture["host"] not in group["hosts"])
+        group["hosts"].append(picture["host"])
+    for group in groups.values():
+        group["hosts"] = list(dict.fromkeys(group["hosts"]))
     return sorted(groups.values(), key=lambda group: len(group["ranks"]))
 
 

@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from glaunch.plan.meeting import Meeting
 from glaunch.plan.ports import HeldPort
 
-Pictures = list[dict[str, Any]]
+if TYPE_CHECKING:
+    from glaunch.diagnosis.shapes import Evidence, Picture
+
+Pictures = list["Picture"]
 PUZZLING = "a worker lost touch with another"
 """An alarm that does not name the cause yet. Any other replaces it."""
 
@@ -22,8 +25,10 @@ class Report(NamedTuple):
     exit_code: int = 0
     text: str = ""
     """What to tell the user."""
-    evidence: Sequence[dict[str, Any]] = ()
-    """On each of its workers. For a hang, the pictures of all the job's."""
+    evidence: Sequence["Evidence"] = ()
+    """On each of its workers."""
+    pictures: Sequence["Picture"] = ()
+    """For a hang, of all the job's workers."""
     is_final: bool = False
     """Whether it rules out another attempt."""
     hint: str = ""
@@ -111,7 +116,7 @@ class Peers:
 
     def _take_hang(self) -> list[Report]:
         hang, self._hang, self.alarm, self._is_surveying = self._hang, None, None, False
-        return [] if hang is None else [Report(0, host_name(), "hung", evidence=hang)]
+        return [] if hang is None else [Report(0, host_name(), "hung", pictures=hang)]
 
     def close(self, why: str | None = None) -> None:
         """`why` tells the others what made this node leave before the job's end."""

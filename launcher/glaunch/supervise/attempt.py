@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from glaunch import messages
 from glaunch.config.job import Job
@@ -17,11 +17,14 @@ from glaunch.messages import counted
 from glaunch.output.relay import Relay, Stream
 from glaunch.output.routing import Routing
 from glaunch.plan.model import Plan, Worker
-from glaunch.rendezvous.peers import Peers, Pictures, host_name
+from glaunch.rendezvous.peers import Peers, Pictures
 from glaunch.runs.outcome import WorkerExit, ending, signal_name
 from glaunch.supervise import linux
 from glaunch.supervise.keeper_link import KeeperLink
 from glaunch.supervise.watch import Watch
+
+if TYPE_CHECKING:
+    from glaunch.diagnosis.shapes import Evidence
 
 _LEFTOVER_GRACE = 2.0
 _KILL_DEADLINE = 30.0
@@ -41,10 +44,8 @@ class Tools(NamedTuple):
 
 class Attempt:
     def __init__(self, job: Job, plan: Plan, number: int, tools: Tools) -> None:
-        self._job, self.plan, self.number = job, plan, number
-        self._watch, self._keeper, self._relay, self._routing, self._probes, self._peers, self._secrets = (
-            tools
-        )
+        self._job, self.plan, self.number, self.tools = job, plan, number, tools
+        self._watch, self._keeper, self._relay, self._routing, self._probes, self._peers, _ = tools
         self._running: dict[int, Worker] = {}
         self.pids: dict[int, int] = {}
         self.streams: dict[int, list[Stream]] = {}
@@ -55,7 +56,7 @@ class Attempt:
         self.kills_before = 0
         self.failure: WorkerExit | None = None
         """The first to be seen, which need not be the cause."""
-        self.evidence: list[dict[str, Any]] = []
+        self.evidence: list[Evidence] = []
         self.was_cut_short = False
         """Whether a signal or the time limit ended it."""
         self.was_aborted = False
@@ -65,14 +66,11 @@ class Attempt:
     def has_workers(self) -> bool:
         return bool(self._running)
 
-    @property
-    def endings(self) -> list[dict[str, Any]]:
+    def endings(self) -> "list[Evidence]":
         """The evidence on workers that all ended well, in case another node's still needed them."""
-        blank = dict.fromkeys(("exception", "signal", "picture", "is_leaving"))
-        return [
-            {**blank, "rank": rank, "pid": e.pid, "host": host_name(), "exit_code": 0}
-            for rank, e in self.exits.items()
-        ]
+        from glaunch.diagnosis.inquest import Inquest
+
+        return Inquest(self).gather()
 
     def start(self) -> None:
         self._routing.begin_attempt(self.number, self.plan)
@@ -89,7 +87,7 @@ class Attempt:
         from glaunch.diagnosis.looking import Look
 
         pids = {rank: pid if pid in self._running else None for rank, pid in self.pids.items()}
-        Look(self._watch, self._probes, pids, self._secrets, done, may_wake=may_wake)
+        Look(self._watch, self._probes, pids, self.tools.secrets, done, may_wake=may_wake)
 
     def count_exits(self) -> int:
         self._must_stop()
@@ -105,9 +103,7 @@ class Attempt:
         elif self.failure or self._peers.alarm:
             from glaunch.diagnosis.inquest import Inquest
 
-            self.evidence = Inquest(
-                self, self._watch, self._relay, self._probes, self._peers, self._secrets
-            ).hold()
+            self.evidence = Inquest(self).hold()
         self.was_aborted = not (self.failure or self.was_cut_short or is_done)
         signalled: set[int] = set()
         grace_ends = time.monotonic() + self._job.shutdown_timeout

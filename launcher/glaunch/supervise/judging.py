@@ -65,11 +65,11 @@ class RestartPolicy:
         from glaunch.diagnosis import cause
 
         hung = next((report for report in reports if report.status == "hung"), None)
-        evidence = [found for report in reports if report is not hung for found in report.evidence]
+        evidence = [found for report in reports for found in report.evidence]
         # A rank that raised and then got stuck on its way out is a failure, with a line to show.
         if hung and not any(found["exception"] and not found["is_consequence"] for found in evidence):
             found, status, code = (
-                cause.of_hang(hung.evidence, self._job.hang_timeout or 0),
+                cause.of_hang(hung.pictures, self._job.hang_timeout or 0),
                 "timed-out",
                 TIMED_OUT,
             )

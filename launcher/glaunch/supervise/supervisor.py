@@ -238,7 +238,7 @@ class _Supervisor:
             return report._replace(status=status, exit_code=code, text=text)
         if attempt.was_aborted:
             return report._replace(status="aborted")
-        return report._replace(evidence=attempt.evidence or attempt.endings) if meeting.backend else report
+        return report._replace(evidence=attempt.evidence or attempt.endings()) if meeting.backend else report
 
     def _make_room_for_logs(self, ended: int) -> None:
         if folder := self._routing.record_folder:
