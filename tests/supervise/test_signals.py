@@ -91,6 +91,27 @@ def test_user_signals_go_to_the_workers_alone_and_the_job_goes_on(project, numbe
     assert (result.code, result.lines) == (0, ["None", "None"])
 
 
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGUSR1, 0), (signal.SIGTERM, 143)])
+def test_a_signal_to_every_process_of_the_job_reaches_a_worker_once(project, number, code):
+    script = project.script(f"""
+        got = []
+        signal.signal({int(number)}, lambda *_: got.append(mark("got")))
+        signal.signal(signal.SIGUSR2, lambda *_: mark("last"))
+        ready(); await_mark("last"); time.sleep(0.2)
+        print(len(got))
+    """)
+    job = project.start(script)
+    project.await_ready(1)
+    for process in psutil.Process(job.pid).children(recursive=True):
+        process.send_signal(number)
+    project.await_marks("got")
+    job.send_signal(number)
+    time.sleep(0.1)
+    job.send_signal(signal.SIGUSR2)
+    result = project.finish(job)
+    assert (result.code, result.lines) == (code, ["1"]), result
+
+
 def test_a_worker_without_a_handler_dies_of_sigusr1(project):
     job = project.start(project.script("ready(); linger()"))
     project.await_ready(1)

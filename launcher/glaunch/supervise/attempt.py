@@ -99,7 +99,7 @@ class Attempt:
         self.was_cut_short = self.failure is None and self._watch.is_ending
         is_done = len(self.exits) == len(self.plan.workers)
         if self.was_cut_short:
-            self._peers.raise_alarm(self._watch.ending()[2])
+            self._peers.raise_alarm(self._watch.ending()[0])
         elif self.failure or self._peers.alarm:
             from glaunch.diagnosis.inquest import Inquest
 
@@ -179,7 +179,8 @@ class Attempt:
         """Ask the workers to end and give them time. Returns the process groups that got SIGTERM."""
         number = signal.SIGTERM if self.failure else self._watch.ending_signal or signal.SIGTERM
         groups = set(self._running)
-        self._keeper.signal_workers(number, groups=True)
+        is_passed_on = bool(self._watch.ending_signal) or self._peers.alarm == "stopped"
+        self._keeper.signal_workers(number, groups=True, is_passed_on=is_passed_on)
         self._keeper.signal_workers(signal.SIGCONT, groups=True)  # A suspended worker could not react.
         if self.was_cut_short:
             cause = "time limit reached" if self._watch.is_timed_out else f"got {signal_name(number)}"

@@ -51,6 +51,7 @@ def run_keeper(connection: socket.socket, file_limits: tuple[int, int]) -> NoRet
 class _Keeper:
     def __init__(self, channel: Channel, file_limits: tuple[int, int]) -> None:
         # Imported here, where it does not hold up glaunch.
+        from glaunch.supervise.broadcasts import Broadcasts
         from glaunch.supervise.spawn import Spawner, bound
 
         self._channel = channel
@@ -65,12 +66,11 @@ class _Keeper:
         self._has_children = False
         self._selector = selectors.DefaultSelector()
         self._selector.register(channel, selectors.EVENT_READ)
-        self._child_bell, ring = os.pipe()
-        os.set_blocking(ring, False)
-        self._selector.register(self._child_bell, selectors.EVENT_READ)
+        self._signals = Broadcasts()
+        self._selector.register(self._signals.bell, selectors.EVENT_READ)
         # glaunch's own handlers, which do nothing here, stay. Unlike ignored signals, workers do not inherit them.
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._signals.ring, warn_on_full_buffer=False)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def serve(self) -> None:
@@ -80,8 +80,8 @@ class _Keeper:
             for key, _ in self._selector.select(_BETWEEN_KILLS if self._is_killing else None):
                 if key.data is not None:
                     self._reap(key.data)
-                elif key.fd == self._child_bell:
-                    os.read(self._child_bell, 4096)
+                elif key.fd == self._signals.bell:
+                    self._signals.listen()
                 elif key.fd != self._channel.fileno():
                     self._on_preloaded()
                 elif (order := self._channel.receive()) is None:
@@ -113,7 +113,7 @@ class _Keeper:
             self._preload(order)
         elif order["kind"] == "kill":
             self._is_killing = self._is_attempt_on
-        else:
+        elif not (order["is_passed_on"] and self._signals.has_delivered(order["number"])):
             for pid in self._workers:
                 with suppress(OSError):
                     (os.killpg if order["groups"] else os.kill)(pid, order["number"])
@@ -130,6 +130,7 @@ class _Keeper:
         finally:
             for fd in order["fds"]:
                 os.close(fd)
+        self._signals.forget()
         self._has_children = self._is_attempt_on = True
         self._workers[pid] = None
         if not linux.libc():

@@ -85,9 +85,9 @@ class KeeperLink:
             messages.warn(answer["unbound"])
         return int(answer["pid"])
 
-    def signal_workers(self, number: int, *, groups: bool) -> None:
-        """Signal each living worker, or with `groups` its children too."""
-        self._channel.send("signal", number=number, groups=groups)
+    def signal_workers(self, number: int, *, groups: bool, is_passed_on: bool = False) -> None:
+        """Signal each living worker, or with `groups` its children too. One that `is_passed_on` they may have had."""
+        self._channel.send("signal", number=number, groups=groups, is_passed_on=is_passed_on)
 
     def kill_everything(self) -> None:
         self._channel.send("kill")

@@ -121,7 +121,7 @@ class Watch:
             elif number == signal.SIGINT and time.monotonic() - self._ending_since > _SAME_INTERRUPT:
                 self.is_impatient = True
         elif number in PASSED_ON:
-            self._keeper.signal_workers(number, groups=False)
+            self._keeper.signal_workers(number, groups=False, is_passed_on=True)
         elif number == signal.SIGTSTP:
             # The kernel drops a SIGTSTP for a process in a session of its own.
             self._keeper.signal_workers(signal.SIGSTOP, groups=True)
