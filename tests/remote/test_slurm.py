@@ -34,6 +34,14 @@ class Login:
     def run(self, *words, **options):
         return self.project.finish(self.start(*words, **options))
 
+    def preempt(self):
+        self.hosts.slurm("sbatch", "-p", "urgent", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+
+    def resume(self, job):
+        """Slurm would keep a job that is queued again waiting for two minutes."""
+        wait_for(lambda: self.hosts.slurm("squeue", "-h", "-j", job, "-o", "%T").strip() == "PENDING")
+        self.hosts.slurm("scontrol", "update", f"job={job}", "StartTime=now+6")
+
     def job(self):
         return self.hosts.slurm("squeue", "-h", "-o", "%i").strip()
 
@@ -166,12 +174,34 @@ def test_the_warning_reaches_the_workers_and_the_job_is_queued_again(project, lo
     job = login.job()
     # Slurm looks at time limits only twice a minute, so the signal that it would send is sent by hand.
     login.hosts.slurm("scancel", "--batch", "--signal=USR1", job)
-    wait_for(lambda: login.hosts.slurm("squeue", "-h", "-o", "%T").strip() == "PENDING")
+    login.resume(job)
     assert project.has("warned0", "warned1")
-    login.hosts.slurm("scontrol", "update", f"job={job}", "StartTime=now+6")
     result = project.finish(process)
     assert (result.code, result.lines) == (0, ["resumed"] * 2), result
     assert len(project.show()["attempts"]) == 2
+
+
+@pytest.mark.parametrize("requeue", [0, 1])
+def test_a_preempted_job_saves_once_and_is_queued_again_if_asked(project, login, requeue):
+    script = project.script("""
+        if os.environ.get("SLURM_RESTART_COUNT"): sys.exit(print("resumed"))
+        signal.signal(signal.SIGTERM, lambda *_: (print("saving"), time.sleep(1), sys.exit()))
+        ready(); linger()
+    """)
+    process = login.start(
+        *TWO, "--set", "slurm.partition=graceful", "--set", f"slurm.requeue={requeue}", script
+    )
+    project.await_ready(2)
+    job = login.job()
+    login.preempt()
+    if requeue:
+        login.resume(job)
+    result = project.finish(process)
+    assert (result.code, result.lines) == (
+        0 if requeue else 143,
+        ["resumed"] * 2 * requeue + ["saving"] * 2,
+    ), result
+    assert ("set slurm.requeue" in result.err) == (not requeue), result
 
 
 def test_the_dry_run_prints_the_script(project):

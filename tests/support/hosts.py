@@ -175,14 +175,19 @@ class Hosts:
             "KillWait": 10,
             "SlurmdParameters": "config_overrides",
             "GresTypes": "gpu",
+            "PreemptType": "preempt/partition_prio",
+            "PreemptMode": "REQUEUE",
         }
         lines = [f"{key}={value}" for key, value in settings.items()]
         lines += [
             f"NodeName=node{x} NodeAddr=10.77.0.{n} CPUs=2 Gres=gpu:2" for n, x in enumerate(self.letters, 1)
         ]
-        (conf := folder / "slurm.conf").write_text(
-            "\n".join([*lines, "PartitionName=main Nodes=ALL Default=YES State=UP", ""])
-        )
+        lines += [
+            "PartitionName=main Nodes=ALL Default=YES",
+            "PartitionName=graceful Nodes=ALL GraceTime=20",
+            "PartitionName=urgent Nodes=ALL PriorityTier=2",
+        ]
+        (conf := folder / "slurm.conf").write_text("\n".join([*lines, ""]))
         files = [
             word
             for kind, end in (

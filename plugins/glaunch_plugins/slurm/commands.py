@@ -32,6 +32,7 @@ class State(NamedTuple):
     starts: str = ""
     exit_code: int = 0
     restarts: int = 0
+    is_preempted: bool = False
 
     @property
     def has_ended(self) -> bool:
@@ -82,4 +83,5 @@ def state_of(job_id: str) -> State:
         fields.get("StartTime", ""),
         int(code) or (128 + int(signal) if int(signal or 0) else 0),
         int(fields.get("Restarts", 0)),
+        fields.get("PreemptTime", "None") != "None",
     )

@@ -11,16 +11,23 @@ from glaunch_plugins.slurm.settings import Settings
 _DEFAULT_WARNING = 120
 _LIMIT_MARGIN = 60
 _WAIT = 'while wait "$step"; code=$?; kill -0 "$step" 2> /dev/null; do :; done'
-# The workers get all of the warning but the time that Slurm needs to queue the job again.
+# The workers get all of the warning but the time that Slurm needs to queue the job again. A job that is no longer
+# running has been cancelled, or queued again by Slurm.
 _REQUEUE = """\
-requeue() {{ [ "${{SLURM_RESTART_COUNT:-0}}" -lt {times} ] && scontrol requeue "$SLURM_JOB_ID"; }}
+shows() {{ scontrol --oneliner show job "$SLURM_JOB_ID" | grep -q " $1"; }}
+requeue() {{
+    [ "${{SLURM_RESTART_COUNT:-0}}" -lt {times} ] && shows JobState=RUNNING && scontrol requeue "$SLURM_JOB_ID"
+}}
 warn() {{
     kill -USR1 "$step"
     [ -n "$timer" ] || {{ {{ trap 'kill $!' TERM; sleep {grace} & wait $! && requeue; }} & timer=$!; }}
 }}
 timer=
 trap warn USR1"""
-_REQUEUE_IF_WARNED = '[ -z "$timer" ] || { kill "$timer" 2> /dev/null; [ "$code" = 0 ] || requeue; }'
+# Slurm does not requeue a preempted job that ends by itself within its grace time.
+_REQUEUE_IF_WARNED = """\
+[ -z "$timer" ] || kill "$timer" 2> /dev/null
+if [ "$code" != 0 ] && { [ -n "$timer" ] || shows 'PreemptTime=[^N]'; }; then requeue; fi"""
 
 
 def order_path(run_id: str) -> str:

@@ -23,7 +23,7 @@ class Settings:
     warning: int | None = None
     """How many seconds before the time limit the workers get SIGUSR1."""
     requeue: int = 0
-    """How often a job that runs out of time is queued again."""
+    """How often a job that runs out of time or is preempted is queued again."""
 
     def __post_init__(self) -> None:
         for name in self.options:

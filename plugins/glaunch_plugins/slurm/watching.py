@@ -24,7 +24,7 @@ _REASONS = {
 }
 _ENDINGS = {
     "CANCELLED": ("stopped", 143, "was cancelled"),
-    "PREEMPTED": ("stopped", 143, "was preempted"),
+    "PREEMPTED": ("stopped", 143, "was preempted. To have it queued again, set slurm.requeue"),
     "TIMEOUT": ("timed-out", 124, "reached its time limit"),
     "DEADLINE": ("timed-out", 124, "missed its deadline"),
 }
@@ -79,10 +79,12 @@ class Watcher:
         """Of a job that has ended."""
         self.remove_order()
         state, own = self.state, self._run.outcome_of_nodes()
-        if own and (own.status == "succeeded" or state.name not in _ENDINGS):
+        # A job that stops within its grace time has only failed, as far as Slurm is concerned.
+        name = "PREEMPTED" if state.is_preempted and state.name == "FAILED" else state.name
+        if own and (own.status == "succeeded" or name not in _ENDINGS):
             return own
         unknown = ("failed", state.exit_code or 125, f"ended as {state.name} before glaunch could say why")
-        status, code, words = _ENDINGS.get(state.name, unknown)
+        status, code, words = _ENDINGS.get(name, unknown)
         if tell:
             glaunch.warn(
                 f"Slurm job {self.job_id} {'is no longer known' if state.name == FORGOTTEN else words}."
