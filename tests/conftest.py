@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import signal
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -13,6 +14,11 @@ from support.project import ROOT, Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+# A suite that is started with `&` or `nohup` inherits these as ignored, and would pass that on to its jobs.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for number in (signal.SIGQUIT, signal.SIGHUP):
+    signal.signal(number, signal.SIG_DFL)
 
 
 @pytest.fixture
