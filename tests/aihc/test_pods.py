@@ -126,7 +126,7 @@ def test_code_on_a_data_source_fails_with_its_own_exit_code(project, cloud, imag
     project.script("print('try', ATTEMPT, flush=True); sys.exit(7) if RANK else linger()", "src/train.py")
     result = cli("--on", "aihc", "--nnodes", 2, "--max-restarts", 1, "train.py")
     assert result.code == 7, result
-    assert result.err.count("glaunch: error: rank 1") == 1, result
+    assert [result.err.count(text) for text in ("Restarting", "glaunch: error: rank 1")] == [1, 1], result
     shown = cli("show", "last", "--json").json
     assert (shown["status"], shown["failure"]["rank"], shown["failure"]["exit_code"]) == ("failed", 1, 7)
     assert cli("logs", "last", "--rank", 1).out == "try 0\ntry 1\n"
