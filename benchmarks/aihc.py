@@ -84,7 +84,7 @@ def follow(folder: Path, lines: int, quiet_seconds: int) -> Figures:
                 for pod in shuffle.sample(pods, PODS):
                     own = expected[pod.rank]
                     part = own[burst * len(own) // BURSTS : (burst + 1) * len(own) // BURSTS]
-                    pod.say(*(f"[{pod.rank} stdout] {line}" for line in part))
+                    pod.say(*(f"[{pod.rank} stdout #0] {line}" for line in part))
                 disturb(cloud, pods, burst)
                 time.sleep(1)
 

@@ -107,9 +107,8 @@ class Launch(Protocol):
 
         `cluster` is the node's place; without it, the node detects that. `record` is a folder in which each
         node keeps its record under `nodes/`, and its traces under `profile/`. With `is_quiet`, output goes
-        only there; otherwise `prefix`, as in `"[{rank} {stream}] "`, starts each line. If it names the
-        stream, every node announces a restart, not just one. With `has_lifeline`, the node stops when its
-        standard input ends. `settings` replace the job's.
+        only there; otherwise `prefix` starts each line, with `{rank}`, `{stream}` and `{attempt}` filled in.
+        With `has_lifeline`, the node stops when its standard input ends. `settings` replace the job's.
         """
 
     def follow(self, goes_on: Callable[[float], bool], stop: Callable[[], None] | None = None) -> None:

@@ -11,6 +11,7 @@ from aihc.stand_in import Fault
 from glaunch_plugins.aihc import AihcError, LogPage, following
 from glaunch_plugins.aihc.following import Follower
 from glaunch_plugins.aihc.pod_log import PodLog
+from glaunch_plugins.aihc.pod_output import Transcript
 
 
 class Clock:
@@ -254,3 +255,23 @@ def test_requests_back_off_for_what_is_quiet_only(cloud, follow, clock):
     for quiet in (pauses[silent.name], pauses[None]):
         assert quiet == sorted(quiet)
         assert quiet[-1] == 16
+
+
+def test_attempts_are_counted_on_when_the_platform_starts_a_pod_again():
+    lines = [
+        "glaunch: node 1 started at noon",
+        "[1 stdout #0] a",
+        "[1 stdout #1] b",
+        'glaunch: node 1 exited with code 7 at 5 {"attempts": 3}',
+        "glaunch: node 1 started at one",  # Killed before it has printed anything.
+        "glaunch: node 1 started at two",
+        "[1 stderr #0] c",
+        "[1 stderr #1] d",
+    ]
+    chunks = Transcript(pods=2, world_size=2).chunks(1, lines)
+    assert [(chunk.attempt, chunk.data) for chunk in chunks] == [
+        (0, b"a\n"),
+        (1, b"b\n"),
+        (4, b"c\n"),
+        (5, b"d\n"),
+    ]

@@ -219,7 +219,7 @@ def test_the_exit_code_is_that_of_the_node_that_failed_first(cloud, cli, idle, s
     def end(job):
         for pod, code in zip(job.schedule(), codes, strict=False):
             pod.say(f"glaunch: node {pod.rank} exited with code {code} at {100 - pod.rank}")
-        job.pods[0].say("[0 stdout] glaunch: node 0 exited with code 99 at 1")
+        job.pods[0].say("[0 stdout #0] glaunch: node 0 exited with code 99 at 1")
         job.become(status)
 
     when_looked_at(cloud, end)

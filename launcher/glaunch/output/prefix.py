@@ -21,6 +21,13 @@ def tee_prefix(role: str, rank: int, local_rank: int) -> bytes:
     return as_bytes(Template(template).safe_substitute(role_name=role, rank=rank, local_rank=local_rank))
 
 
+def ordered_prefix(template: str, rank: int, stream: str, attempt: int) -> bytes:
+    """A provider's prefix. Any other braces in it are text."""
+    for field, value in (("{rank}", rank), ("{stream}", stream), ("{attempt}", attempt)):
+        template = template.replace(field, str(value))
+    return as_bytes(template)
+
+
 def coloured(prefix: bytes, rank: int, fd: int) -> bytes:
     return (
         b"\x1b[0;%dm%s\x1b[0m" % (RANK_COLOURS[rank % len(RANK_COLOURS)], prefix)

@@ -5,10 +5,9 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 from glaunch.config.job import Job
-from glaunch.encoding import as_bytes
 from glaunch.output.console import Console, Speaker
 from glaunch.output.files import FilteredLines, LogFile, RotatingLog, Trouble
-from glaunch.output.prefix import coloured, rank_prefix, tee_prefix
+from glaunch.output.prefix import coloured, ordered_prefix, rank_prefix, tee_prefix
 from glaunch.output.relay import Copy, Stream
 from glaunch.plan.model import Plan, Worker, attempt_folder, worker_folder
 from glaunch.plan.site import Site
@@ -28,6 +27,7 @@ class Routing:
         self._troubles: dict[str, Trouble] = {root: Trouble(root) for root in roots if root}
         is_usable = plan.log_folder and self._make_folder(plan.log_folder, plan.log_folder)
         self.log_folder: str | None = plan.log_folder if is_usable else None
+        self._attempt = 0
         self._filtered: dict[int, LogFile] = {}
         self._terminals: list[tuple[Stream, int]] = []
         self._is_terminal = {fd: os.isatty(fd) for fd in (1, 2)}
@@ -42,7 +42,7 @@ class Routing:
         return self.log_folder or self.record_folder
 
     def begin_attempt(self, number: int, plan: Plan) -> None:
-        self._plan, self._terminals = plan, []
+        self._attempt, self._plan, self._terminals = number, plan, []
         for root in filter(None, (self.record_folder, self.log_folder)):
             for worker in self._plan.workers:
                 self._make_folder(worker_folder(root, number, worker), root)
@@ -52,9 +52,7 @@ class Routing:
                 self._filtered[fd] = LogFile(path, self._troubles[folder])
                 self._filtered[fd].touch()
 
-    def connect(
-        self, worker: Worker, number: int, fd: int, is_prompting: Callable[[], bool] | None
-    ) -> tuple[Stream, int]:
+    def connect(self, worker: Worker, fd: int, is_prompting: Callable[[], bool] | None) -> tuple[Stream, int]:
         """The stream for the relay, and the descriptor for the worker."""
         shown, teed = self._is_shown(worker, fd), is_chosen(self._job.tee, worker.local_rank, fd)
         speaker = Speaker(fd, self._prefix(worker, fd) if shown else b"", is_prompting)
@@ -67,7 +65,7 @@ class Routing:
                 ends = open_pseudo_terminal(fd, speaker.prefix)
         ours, theirs = ends or os.pipe()
         console = self.consoles[fd] if shown and not self._site.is_quiet else None
-        stream = Stream(ours, self._copies(worker, number, fd), console, speaker)
+        stream = Stream(ours, self._copies(worker, fd), console, speaker)
         stream.is_hidden = not shown
         if ends:
             self._terminals.append((stream, fd))
@@ -81,16 +79,16 @@ class Routing:
             if stream.is_open:
                 fit(stream.fd, fd, stream.speaker.prefix)
 
-    def _copies(self, worker: Worker, number: int, fd: int) -> list[Copy]:
+    def _copies(self, worker: Worker, fd: int) -> list[Copy]:
         copies: list[Copy] = []
         name = STREAMS[fd - 1]
         teed = is_chosen(self._job.tee, worker.local_rank, fd)
         if root := self.record_folder:
             share = self._job.log_size // (len(STREAMS) * len(self._plan.workers))
-            folder = worker_folder(root, number, worker)
+            folder = worker_folder(root, self._attempt, worker)
             copies.append(RotatingLog(folder, name, share, self._secrets, self._troubles[root]))
         if (root := self.error_folder) and (teed or is_chosen(self._job.redirects, worker.local_rank, fd)):
-            file = LogFile(f"{worker_folder(root, number, worker)}/{name}.log", self._troubles[root])
+            file = LogFile(f"{worker_folder(root, self._attempt, worker)}/{name}.log", self._troubles[root])
             file.touch()
             if self.log_folder:
                 copies.append(file)
@@ -118,7 +116,7 @@ class Routing:
     def _prefix(self, worker: Worker, fd: int) -> bytes:
         if (template := self._site.prefix) is not None:
             own = self._tee_prefix(worker) if is_chosen(self._job.tee, worker.local_rank, fd) else b""
-            return as_bytes(template.format(rank=worker.rank, stream=STREAMS[fd - 1])) + own
+            return ordered_prefix(template, worker.rank, STREAMS[fd - 1], self._attempt) + own
         if is_chosen(self._job.tee, worker.local_rank, fd):
             return coloured(self._tee_prefix(worker), worker.rank, fd)
         if self._is_terminal[fd] and self._plan.world_size > 1:

@@ -16,7 +16,7 @@ class Site(NamedTuple):
     is_quiet: bool = False
     """Whether output goes to the record alone."""
     prefix: str | None = None
-    """What stands before each line, with `{rank}` and `{stream}`."""
+    """What stands before each line, with `{rank}`, `{stream}` and `{attempt}`."""
 
     @property
     def folder(self) -> str:

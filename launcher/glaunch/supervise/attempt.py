@@ -135,9 +135,7 @@ class Attempt:
         outputs: list[int] = []
         try:
             for fd in (1, 2):
-                stream, theirs = self._routing.connect(
-                    worker, self.number, fd, is_prompting if has_input else None
-                )
+                stream, theirs = self._routing.connect(worker, fd, is_prompting if has_input else None)
                 outputs.append(theirs)
                 self.streams.setdefault(worker.rank, []).append(stream)
                 self._relay.add(stream)

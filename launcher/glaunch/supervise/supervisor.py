@@ -187,9 +187,7 @@ class _Supervisor:
         is_trouble = verdict.status == "failed" or verdict.cause
         if is_trouble and not (verdict.goes_on or verdict.failure):
             self._record.explain(verdict.text.partition("\n")[0])
-        # A program that takes a node's lines apart needs to see where each of its attempts ends.
-        is_boundary = verdict.goes_on and "{stream}" in (self._planner.site.prefix or "")
-        if not verdict.text or (self._shares_console and not (self._peers.decides or is_boundary)):
+        if not verdict.text or (self._shares_console and not self._peers.decides):
             return
         if verdict.goes_on:
             messages.warn(verdict.text)

@@ -13,14 +13,12 @@ from typing import NamedTuple
 import glaunch
 from glaunch_plugins.aihc.models import STOPPED
 
-LINE_MARK = "[{rank} {stream}] "
+LINE_MARK = "[{rank} {stream} #{attempt}] "
 OWN_LINE = re.compile(
     r"glaunch: node \d+ (?:started at \S+|exited with code (\d{1,3}) at (\d+\.?\d*)(?: (.*))?)"
 )
 """What pod_start.py prints around a node's output."""
-_MARKED = re.compile(r"\[(\d{1,9}) (stdout|stderr)\](?: |$)")
-_RESTARTING = "  Restarting all workers"
-"""In glaunch's message on a failure that `--max-restarts` covers."""
+_MARKED = re.compile(r"\[(\d{1,9}) (stdout|stderr) #(\d{1,9})\](?: |$)")
 _MOST_REMEMBERED = 1000
 _TERMINATED = 143
 
@@ -63,7 +61,9 @@ class Transcript:
 
     def __init__(self, pods: int, world_size: int | None, ranks: Collection[int] | None = None) -> None:
         self._pods, self._world_size, self._ranks = pods, world_size, ranks
-        self._starts: Counter[int | None] = Counter()
+        # A pod that the platform starts again counts its attempts from 0, so its earlier ones are added.
+        self._attempts: Counter[int | None] = Counter()
+        self._earlier_attempts: Counter[int | None] = Counter()
         self._said_by: dict[str, int | None] = {}
 
     def chunks(self, node: int | None, lines: Sequence[str]) -> Iterator[glaunch.LogChunk]:
@@ -73,20 +73,33 @@ class Transcript:
                 for _, line in group:
                     self._take_unmarked(node, line)
                 continue
-            rank = int(source[0])
+            rank, attempt = int(source[0]), self._count_attempt(node, int(source[2]))
             if not self._ranks or rank in self._ranks:
                 text = "".join(f"{line[mark.end() :]}\n" for mark, line in group if mark)
                 yield glaunch.LogChunk(
                     rank=rank,
                     stream=source[1],
                     data=text.encode(errors="replace"),
-                    attempt=max(self._starts[node] - 1, 0),
+                    attempt=attempt,
                     world_size=self._world_size,
                 )
 
+    def _count_attempt(self, node: int | None, since_start: int) -> int:
+        attempt = self._earlier_attempts[node] + since_start
+        self._attempts[node] = max(self._attempts[node], attempt + 1)
+        return attempt
+
+    def _take_own(self, node: int | None, ending: Ending | None) -> None:
+        if not ending:
+            self._earlier_attempts[node] = self._attempts[node]
+            self._count_attempt(node, 0)
+            return
+        with suppress(ValueError, KeyError, TypeError):  # Its last attempts may have printed nothing.
+            self._count_attempt(node, json.loads(ending.details)["attempts"] - 1)
+
     def _take_unmarked(self, node: int | None, line: str) -> None:
-        own = OWN_LINE.fullmatch(line)
-        self._starts[node] += bool(own and not own[1]) or line.startswith(_RESTARTING)
+        if own := OWN_LINE.fullmatch(line):
+            self._take_own(node, ending_in(own))
         if own or not line:
             return
         if line.startswith(("glaunch: ", "  ")):
