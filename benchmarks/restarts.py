@@ -7,19 +7,20 @@ import statistics
 import subprocess
 import time
 from collections.abc import Sequence
-from functools import partial
 
 import psutil
 
-from harness import Bench, medians, print_header, print_row, run_measures
+from harness import Bench, print_header, print_row, run_measures
 
 PRELOAD = ("--preload", "torch")
 FAILING_ONCE = """
-import os, time, torch, torch.distributed as dist
+import os, time
+started = time.time()
+import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 dist.all_reduce(torch.ones(1))
 if dist.get_rank() == 1:
-    print(time.time(), flush=True)
+    print(started, time.time(), flush=True)
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         raise RuntimeError("injected")
 dist.barrier()
@@ -78,17 +79,20 @@ dist.barrier()
 def restart(bench: Bench) -> None:
     words = ["--nproc-per-node", "2", "--max-restarts", "1", bench.script("failing.py", FAILING_ONCE)]
 
-    def measure(launcher: Sequence[str]) -> float:
-        times = bench.start([*launcher, *words], subprocess.PIPE).communicate()[0].split()
-        return float(times[1]) - float(times[0])
+    def measure(launcher: Sequence[str]) -> tuple[float, float]:
+        printed = bench.start([*launcher, *words], subprocess.PIPE).communicate()[0]
+        _, failed, started, reduced = map(float, printed.split())
+        return reduced - failed, started - failed
 
     # By default torchrun's store outlives the attempt, and its stale keys make some restarts fail or hang.
     torchrun = ("env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *bench.torchrun)
     launchers = (torchrun, (*bench.glaunch, *PRELOAD), bench.glaunch)
-    theirs, forked, started = medians(3, *(partial(measure, launcher) for launcher in launchers))
-    for title, ours in (
-        ("Exception to the next all-reduce, 2 ranks, `--preload torch`", forked),
-        ("The same without", started),
+    rounds = [[seconds for launcher in launchers for seconds in measure(launcher)] for _ in range(9)]
+    whole, to_start, forked, _, plain, plain_to_start = map(statistics.median, zip(*rounds, strict=True))
+    for title, theirs, ours in (
+        ("Exception to the next all-reduce, 2 ranks, `--preload torch`", whole, forked),
+        ("The same without", whole, plain),
+        ("  of which: until the script starts again", to_start, plain_to_start),
     ):
         print_row(title, f"{theirs:.2f} s", f"{ours:.2f} s", f"{theirs / ours:.1f}")
 
