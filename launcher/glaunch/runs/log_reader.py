@@ -71,6 +71,9 @@ class _Tail:
         self._message_offset = 0
         self.attempts_seen = 0
         self.host = ""
+        self._is_node = os.path.basename(os.path.dirname(folder)) == "nodes"
+        self.is_labelled = self._is_node and os.path.basename(folder) != "0"
+        """The first node speaks for the job. What the others say needs their host's name."""
 
     def refresh(self) -> None:
         with suppress(*storage.DAMAGED):
@@ -92,7 +95,7 @@ class _Tail:
         number, self.attempts_seen = self.attempts_seen, self.attempts_seen + 1
         folder = f"{self._folder}/attempt_{number}"
         # The copy of a node's record has no folder for an attempt until a worker has written something.
-        if not (os.path.isdir(folder) or os.path.basename(os.path.dirname(self._folder)) == "nodes"):
+        if not (os.path.isdir(folder) or self._is_node):
             messages.note(f"the logs of attempt {number} were not kept (--log-size, --log-dir).")
         attempt = self._attempts[number]
         self._cursors = [
@@ -116,7 +119,9 @@ class _Tail:
         for cursor in self._cursors:
             yield from cursor.new_chunks()
 
-    def new_messages(self) -> str:
+    def new_messages(self, *, is_last: bool) -> str:
+        if self.is_labelled and not (self.host or is_last):
+            return ""  # They can be here before the run.json that names the host.
         with suppress(OSError), open(f"{self._folder}/{MESSAGES}", "rb") as file:
             file.seek(self._message_offset)
             data = file.read(_CHUNK)
@@ -146,7 +151,7 @@ class LogReader:
                 self._tails.setdefault(path, _Tail(path, self._ranks))
             tails = list(self._tails.values())
             # Read first and said last, so that a message never comes before the output that it is about.
-            said = [(tail, tail.new_messages()) for tail in tails]
+            said = [(tail, tail.new_messages(is_last=is_last)) for tail in tails]
             for tail in tails:
                 tail.refresh()
             if not self._are_ranks_checked:
@@ -156,7 +161,7 @@ class LogReader:
                 pause = _QUICKEST_LOOK
                 yield chunk
             for index, (tail, text) in enumerate(said):
-                self._echo.repeat(text, tail.host, is_labelled=index > 1, source=index)
+                self._echo.repeat(text, tail.host, is_labelled=tail.is_labelled, source=index)
             if is_last or goes_on is None:
                 return
             # No kind of notification reaches across a shared file system.
