@@ -70,7 +70,8 @@ def test_an_old_image_gets_its_requirements_and_a_second_run_finds_it_warm(proje
     pooled = (*ON, "--set", "autodl.pool=true")
     # While pip runs, this cuts the connection that shipped the code.
     cut = "autodl.setup=if ls autodl-tmp/glaunch; then kill $(cat login) && touch cut; else echo $PPID >login; fi; true"
-    first = project.run(*pooled, "--set", cut, "--set", "autodl.requirements=my needs.txt", script)
+    needs = "autodl.requirements=my needs.txt"
+    first = project.run(*pooled, "--node-timeout", 5, "--set", cut, "--set", needs, script)
     assert (first.code, first.out) == (0, "(3, 8) 42 1\n"), first
     assert "conda is making" in first.err
     [instance] = cloud.instances
