@@ -15,6 +15,7 @@ from pathlib import Path
 
 import glaunch
 from glaunch.config.job import Job
+from glaunch.host.archive import unpack
 from glaunch.host.machine_file import read_machine
 from glaunch.plan.build import Planner
 from glaunch.plan.site import Site
@@ -90,8 +91,7 @@ def time_planning(files: Sequence[Path]) -> None:
     for file in files:
         with tempfile.TemporaryDirectory() as folder:
             if tarfile.is_tarfile(file):
-                with tarfile.open(file) as archive:
-                    archive.extractall(folder, filter="data")
+                unpack(file.read_bytes(), folder)
             path = folder if tarfile.is_tarfile(file) else str(file)
             job = Job(script="train.py", nproc_per_node=8, machine=path)
             whole = milliseconds(partial(_plan, job, Registry()))

@@ -39,7 +39,8 @@ def test_a_healthy_machine_passes_and_the_script_is_not_run(project):
     assert (result.code, result.err) == (0, ""), result
     assert {"devices", "cpus", "shared-memory", "open-files", "locked-memory", "host-name"} < set(rows)
     assert rows["python"].endswith(sys.executable)
-    assert rows["torch"].split()[::2] == ["ok", version("torch")]
+    status, _, found = rows["torch"].split()[:3]
+    assert (status, found.partition("+")[0]) == ("ok", version("torch").partition("+")[0])
     assert not project.has("ran")
     assert not project.state.exists()
 

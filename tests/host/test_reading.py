@@ -160,6 +160,17 @@ def archive(name, size=0):
     return packed.getvalue()
 
 
+def linking(*links):
+    """An archive of links, each as its name, target and type."""
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        for name, target, kind in links:
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname = kind, target
+            tar.addfile(member)
+    return packed.getvalue()
+
+
 SOUND = json.dumps(host_document(machine()), indent=1)
 
 
@@ -185,6 +196,10 @@ SOUND = json.dumps(host_document(machine()), indent=1)
         ),
         (b" " * (16 * 2**20 + 1), "16 MB"),
         (archive("../outside"), "damaged"),
+        (linking(("up", "..", tarfile.SYMTYPE)), "'up' leads outside"),
+        (linking(("a", "b/..", tarfile.SYMTYPE), ("b", ".", tarfile.SYMTYPE)), "'a' leads outside"),
+        (linking(("up", "..", tarfile.SYMTYPE), ("up/outside", "", tarfile.REGTYPE)), "exists"),
+        (linking(("copy", "../project/machine", tarfile.LNKTYPE)), "'copy' leads outside"),
         (archive("huge", 2**40), "256 MB"),
         (archive("notes.txt"), "holds no sys/devices"),
         (archive("notes.txt")[:30], "cut short"),

@@ -12,7 +12,6 @@ from glaunch.host.sysfs import CPU, read_host
 from glaunch.host.tree import Tree
 
 SIZE_LIMIT = 16 << 20
-_UNPACKED_LIMIT, _MOST_ENTRIES = 256 << 20, 200_000
 _ARCHIVE_MARKS = (b"BZh", b"\x1f\x8b", b"\xfd7zXZ")
 _FORMS = (
     "Give a copy of /sys and /proc, hwloc XML, an NCCL topology file, or the output of glaunch host --json."
@@ -72,26 +71,12 @@ def _from_xml(text: str) -> Host:
 
 
 def _from_archive(data: bytes) -> Host:
-    import io
-    import lzma
-    import tarfile
     import tempfile
-    import zlib
 
-    if not hasattr(tarfile, "data_filter"):
-        raise ValueError("this Python cannot unpack archives safely; unpack it yourself")
+    from glaunch.host.archive import unpack
+
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            with tarfile.open(fileobj=io.BytesIO(data)) as archive:
-                size = 0
-                for count, member in enumerate(archive):
-                    if (size := size + member.size) > _UNPACKED_LIMIT or count > _MOST_ENTRIES:
-                        raise ValueError(
-                            f"it unpacks to over {_UNPACKED_LIMIT >> 20} MB or {_MOST_ENTRIES} files"
-                        )
-                    archive.extract(member, folder, set_attrs=False, filter="data")
-        except (tarfile.TarError, EOFError, KeyError, lzma.LZMAError, zlib.error) as error:
-            raise ValueError(f"the archive is cut short or damaged ({error})") from None
+        unpack(data, folder)
         return _from_folder(folder)
 
 
