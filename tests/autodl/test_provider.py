@@ -1,6 +1,7 @@
 """`--on autodl`, with real jobs behind real sshd."""
 
 import re
+import shutil
 import signal
 import zipfile
 
@@ -289,3 +290,15 @@ def test_bad_input_is_refused_before_anything_is_rented(project, cloud):
     (project.path / "glaunch.toml").unlink()
     assert project.run(*ON, script, env={"PATH": str(project.path)}).is_one_message(125, "OpenSSH client")
     assert cloud.statuses == []
+
+
+def test_ctrl_c_as_the_instance_is_left_to_a_detached_job_keeps_the_run_open(project, cloud):
+    # The first login after the job has begun is the one that hands the instance over.
+    is_begun = 'ls "$GLAUNCH_HOME"/runs/*/nodes/0/run.json >/dev/null 2>&1'
+    project.write("bin/ssh", f'#!/bin/sh\n{is_begun} && kill -INT $PPID\nexec {shutil.which("ssh")} "$@"\n')
+    (project.path / "bin/ssh").chmod(0o755)
+    path = {"PATH": f"{project.path}/bin:{project.env['PATH']}"}
+    result = project.run(*ON, "--detach", project.script("linger()"), env=path)
+    assert "interrupted" in result.err, result
+    assert project.run("stop", run := result.out.strip()).out == f"run {run} stopped\n", result
+    wait_for(lambda: cloud.statuses == ["shutdown"])

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from contextlib import closing, suppress
 
 import psutil
@@ -258,3 +259,37 @@ def test_a_node_that_cannot_start_ends_the_one_that_waits(project, client):
     assert (result.code, "on nodeb: the program only-on-a is not on PATH" in result.err) == (127, True), (
         result
     )
+
+
+def test_ctrl_c_between_starting_and_following_stops_even_a_detached_job(project, client):
+    plugin = f"""
+        import os, signal, time, glaunch
+
+        class Interrupted(glaunch.Provider):
+            name = "interrupted"
+
+            def prepare(self, launch):
+                return glaunch.Request(details={{}})
+
+            def submit(self, launch, request):
+                config = {str(client.hosts.ssh_config)!r}
+                python = [{sys.executable!r}]
+                hosts = [glaunch.SshHost(name=f"node{{x}}", config=config, python=python) for x in "ab"]
+                with glaunch.SshRun(launch.run, hosts) as remote:
+                    remote.start(launch, launch.bundle())
+                    while not all(map(os.path.exists, ("ready0", "ready1"))):
+                        time.sleep(0.01)
+                    signal.raise_signal(signal.SIGINT)
+
+        @glaunch.hookimpl
+        def glaunch_provider():
+            return Interrupted()
+    """
+    project.write("interrupted.py", plugin)
+    result = client.run("-p", "interrupted.py", "--on", "interrupted", "--detach", client.waiting_script())
+    assert (result.code, "stopping the job" in result.err) == (130, True), result
+    client.hosts.assert_idle()
+    assert [len(list(client.hosts.home(x).glob(f"**/{project.show()['id']}/**/saved"))) for x in "ab"] == [
+        1,
+        1,
+    ]

@@ -1,3 +1,5 @@
+import signal
+
 from support.project import wait_for
 
 
@@ -30,3 +32,14 @@ def test_what_keeps_it_from_starting_is_told_at_once(project):
     project.write("broken", "no first line")
     (project.path / "broken").chmod(0o755)
     assert project.run("--detach", "--no-python", "./broken").is_one_message(126, "#!/bin/sh")
+
+
+def test_ctrl_c_before_it_runs_leaves_nothing_in_the_background(project):
+    project.write("slow.py", "import time; open('importing', 'w').close(); time.sleep(600)")
+    launcher = project.start("--detach", "--preload", "slow", project.script("linger()"))
+    project.await_marks("importing")
+    launcher.send_signal(signal.SIGINT)
+    result = project.finish(launcher)
+    assert (result.code, result.out) == (130, ""), result
+    wait_for(lambda: not project.processes())
+    assert project.show()["status"] == "stopped"

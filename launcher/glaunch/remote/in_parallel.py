@@ -11,13 +11,14 @@ from glaunch.remote.ssh_node import SshNode
 
 _AT_ONCE = 64
 _NAMED = 5
+_HALTING_PATIENCE = 2.0
 
 
 def on_each(nodes: Sequence[SshNode], action: Callable[[SshNode], object]) -> list[GlaunchError]:
     """Gives the errors."""
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        futures = [pool.submit(action, node) for node in nodes]
         try:
+            futures = [pool.submit(action, node) for node in nodes]
             errors = [future.exception() for future in futures]
         except KeyboardInterrupt:
             for node in nodes:
@@ -61,15 +62,22 @@ def syncing(nodes: Sequence[SshNode]) -> Iterator[Callable[[float], bool]]:
         return bool(active)
 
     threads = {node: threading.Thread(target=keep_in_sync, args=(node,), daemon=True) for node in nodes}
-    for thread in threads.values():
-        thread.start()
     try:
+        for thread in threads.values():
+            thread.start()
         yield wait
     finally:
         halt.set()
-        deadline = time.monotonic() + 2
-        for node, thread in threads.items():
-            thread.join(max(deadline - time.monotonic(), 0))
-            if thread.is_alive():
+        try:
+            _await_idle(threads, active, _HALTING_PATIENCE)
+        finally:
+            for node in list(active):
                 node.abort()
-                thread.join()
+            _await_idle(threads, active, float("inf"))
+
+
+def _await_idle(threads: dict[SshNode, threading.Thread], active: set[SshNode], seconds: float) -> None:
+    """Not `Thread.join`, which after a Ctrl-C can take a running thread for one that has ended."""
+    deadline = time.monotonic() + seconds
+    while any(threads[node].ident for node in list(active)) and time.monotonic() < deadline:
+        time.sleep(0.005)

@@ -122,6 +122,11 @@ class SshNode:
         if connection := self._connection:
             connection.abort()
 
+    def start_over(self) -> None:
+        """After `abort`, or a request that was cut short. The next request connects again."""
+        self.close()
+        self.is_aborted, self.problem = False, None
+
     def close(self) -> None:
         if connection := self._connection:
             self._connection = None

@@ -26,10 +26,13 @@ from glaunch.supervise.file_limit import raise_file_limit
 
 _STOPPING_MARGIN = 45.0
 _NAMED = 5
+_STOPPING = "stopping the job. Press Ctrl-C again to leave without waiting."
 
 
 class SshRun(ExitStack):
     """Use it in a `with` block, which ends its connections. Node N is on `hosts[N]`.
+
+    A `KeyboardInterrupt` in that block stops the job that `start` began, even a detached one.
 
     Each node's record is copied into the run's, so what has been seen once can be read without the hosts.
     `is_down` is asked after a lost link, and ends the tries to reconnect to a host that it knows to be off.
@@ -42,7 +45,9 @@ class SshRun(ExitStack):
         self._run, self._settings = run, stored(run)["settings"]
         self._nodes = [SshNode(run, index, host, is_down) for index, host in enumerate(hosts)]
         self._code_folder: str | None = None
+        self._may_have_started = False
         raise_file_limit(0, 4 * len(hosts))
+        self.enter_context(self._stopped_if_interrupted())
         for node in self._nodes:
             self.callback(node.close)
 
@@ -106,6 +111,7 @@ class SshRun(ExitStack):
         else:
             self.ship(bundle)
         orders = {node: self._order(launch, bundle, node, is_tied, settings).encode() for node in self._nodes}
+        self._may_have_started = True
         try:
             on_all(self._nodes, begin)
         except GlaunchError:
@@ -119,10 +125,11 @@ class SshRun(ExitStack):
         """
 
         def stop() -> None:
-            messages.note("stopping the job. Press Ctrl-C again to leave without waiting.")
+            messages.note(_STOPPING)
             self._ask_to_stop()
 
-        with syncing(self._nodes) as wait, _not_suspended(any(node.is_on_lifeline for node in self._nodes)):
+        is_tied = any(node.is_on_lifeline for node in self._nodes)
+        with self._stopped_if_interrupted(), syncing(self._nodes) as wait, _not_suspended(is_tied):
 
             def goes_on(pause: float) -> bool:
                 is_on = wait(pause)
@@ -226,6 +233,22 @@ class SshRun(ExitStack):
         return launch.order(
             bundle=bundle, cluster=cluster, record=record, is_quiet=True, has_lifeline=is_tied, **settings
         )
+
+    @contextmanager
+    def _stopped_if_interrupted(self) -> Iterator[None]:
+        """For a Ctrl-C that comes while the output is not being followed."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            goes_on = any(node.is_alive is not False and not node.is_to_stop for node in self._nodes)
+            if self._may_have_started and goes_on:
+                messages.note(_STOPPING)
+                with ExitStack() as stack:
+                    for node in self._nodes:
+                        node.start_over()
+                        stack.callback(node.close)
+                    self.stop()
+            raise
 
     def _ask_to_stop(self) -> None:
         for node in self._nodes:

@@ -2,17 +2,22 @@
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 
 from glaunch import messages
-from glaunch.errors import LAUNCHER_FAILED, GlaunchError, reason
+from glaunch.errors import LAUNCHER_FAILED, SIGNAL_BASE, GlaunchError, reason
+from glaunch.interrupts import interrupted_by_signals, signal_of
 from glaunch.runs.outcome import Outcome
 
 
 def in_background(run_id: str, folder: str, run: Callable[[Callable[[], None]], Outcome]) -> Outcome:
-    """Call `run` in a process of its own, and return once it says that the job runs. An earlier error is raised."""
+    """Call `run` in a process of its own, and return once it says that the job runs.
+
+    An earlier error is raised, and an earlier Ctrl-C stops it.
+    """
     try:
         os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
     except OSError as error:
@@ -31,15 +36,23 @@ def in_background(run_id: str, folder: str, run: Callable[[Callable[[], None]], 
         finally:
             os._exit(0)
     os.close(answer)
-    os.waitpid(child, 0)
-    with open(answers) as pipe:
-        said = json.loads(pipe.readline() or '["the launcher ended before the job ran.", 125]')
+    with open(answers) as pipe, interrupted_by_signals():
+        pid = ""
+        try:
+            os.waitpid(child, 0)
+            pid = pipe.readline()
+            said = json.loads(pipe.readline() or '["the launcher ended before the job ran.", 125]')
+        except KeyboardInterrupt as interrupt:
+            with suppress(ValueError, ProcessLookupError):
+                os.kill(int(pid or pipe.readline()), signal.SIGTERM)
+            return Outcome(run_id=run_id, status="stopped", exit_code=SIGNAL_BASE + signal_of(interrupt))
     if said:
         raise GlaunchError(said[0], exit_code=said[1])
     return Outcome(run_id=run_id, status="running", exit_code=0)
 
 
 def _live_on(answer: int, run: Callable[[Callable[[], None]], Outcome]) -> None:
+    os.write(answer, b"%d\n" % os.getpid())
     pending = [answer]
 
     def say(*error: object) -> None:

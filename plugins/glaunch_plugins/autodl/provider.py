@@ -62,7 +62,7 @@ class AutoDLProvider(glaunch.Provider):
         fleet = Fleet.of(self._settings)
         # A file that cannot be read is found before anything is paid for.
         size = len(self._bundle.code) + len(self._bundle.runtime)
-        tenancy = None
+        tenancy = outcome = None
         try:
             with lease_any(fleet) as tenancy:
                 record = tenancy.claim.record
@@ -72,10 +72,15 @@ class AutoDLProvider(glaunch.Provider):
                 glaunch.note(
                     f"running on {record.id} ({record.gpus} x {record.gpu}); sending {size / 2**20:.1f} MiB"
                 )
-                return self._run_on(tenancy, launch)
+                outcome = self._run_on(tenancy, launch)
+        except KeyboardInterrupt:
+            # Once the instance has been left to the job, the run must stay open for `glaunch stop`.
+            if not (outcome and outcome.status == "running"):
+                raise
         finally:
             if tenancy:
                 _report_cost(tenancy, launch)
+        return outcome
 
     def check(self, launch: glaunch.Launch) -> Iterator[glaunch.Check]:
         return checks(self._settings)
