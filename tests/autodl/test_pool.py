@@ -288,3 +288,19 @@ def test_ctrl_c_in_the_middle_of_an_order_releases_it(world, receiver):
     with pytest.raises(KeyboardInterrupt), pool.lease():
         pass
     assert (world.count("create"), world.statuses, world.records) == (1, [], [])
+
+
+def test_a_second_ctrl_c_does_not_wait_and_says_what_may_be_billing(capfd):
+    main, cancelled, answered = threading.get_ident(), threading.Event(), threading.Event()
+
+    def slow_call(_):
+        time.sleep(0.05)  # Until the main thread waits.
+        signal.pthread_kill(main, signal.SIGINT)
+        cancelled.wait()
+        signal.pthread_kill(main, signal.SIGINT)
+        answered.wait()
+
+    with pytest.raises(KeyboardInterrupt):
+        Clock().side_by_side([None], slow_call, cancelled.set)
+    answered.set()
+    assert "glaunch autodl pool reap" in capfd.readouterr().err

@@ -68,9 +68,13 @@ class Clock:
         try:
             see_through()
         except KeyboardInterrupt:
-            cancel()
-            glaunch.note("interrupted; making sure that nothing is left billing")
-            see_through()
+            try:
+                cancel()
+                glaunch.note("interrupted; making sure that nothing is left billing")
+                see_through()
+            except KeyboardInterrupt:
+                glaunch.warn("an instance may be billing until its timer ends. Run: glaunch autodl pool reap")
+                raise
             raise
         return failures
 
