@@ -86,11 +86,12 @@ def test_a_rank_that_raises_and_never_gets_out_is_a_failure(project):
     assert (result.code, project.show()["cause"]["exception"]["type"]) == (1, "KeyError"), result
 
 
-def test_a_slow_exit_is_no_hang(project):
-    script = project.script("""
+@pytest.mark.parametrize("closed", [0, 1000], ids=["before its files are closed", "after"])
+def test_a_slow_exit_is_no_hang(project, closed):
+    script = project.script(f"""
         import glaunch
         class Slow:
-            def __del__(self, sleep=time.sleep): sleep(2)
+            def __del__(self, close=os.closerange, sleep=time.sleep): close(3, {closed}); sleep(2)
         slow = Slow()
         glaunch.heartbeat()
     """)

@@ -49,6 +49,8 @@ class StallWatch:
             self._tell(is_stalled)
 
     def _patience(self) -> float:
-        living = [probe for probe in self._probes.by_rank.values() if probe.is_open]
+        known = list(self._probes.by_rank.values())
+        # A probe closes before its process is gone, and a driver can take seconds in between.
+        living = [probe for probe in known if probe.is_open] or known
         is_finishing = living and all(probe.left_at is not None and not probe.exceptions for probe in living)
         return max(self._timeout, _SHORTEST_EXIT) if is_finishing else self._timeout
