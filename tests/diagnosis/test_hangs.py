@@ -86,7 +86,7 @@ def test_a_rank_that_raises_and_never_gets_out_is_a_failure(project):
     assert (result.code, project.show()["cause"]["exception"]["type"]) == (1, "KeyError"), result
 
 
-@pytest.mark.parametrize("closed", [0, 1000], ids=["before its files are closed", "after"])
+@pytest.mark.parametrize("closed", [4, 1000], ids=["before its files are closed", "after"])
 def test_a_slow_exit_is_no_hang(project, closed):
     script = project.script(f"""
         import glaunch
