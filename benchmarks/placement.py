@@ -96,7 +96,7 @@ def time_planning(files: Sequence[Path]) -> None:
             job = Job(script="train.py", nproc_per_node=8, machine=path)
             whole = milliseconds(partial(_plan, job, Registry()))
             times[file.name] = (whole, milliseconds(partial(read_machine, path)))
-    print_header("Planning 8 ranks", "In all", "Of which reading the machine")
+    print_header("Planning 8 ranks", "In all", "Reading the machine, timed apart")
     for name, (whole, reading) in sorted(times.items(), key=lambda item: -item[1][0])[:4]:
         print_row(name, f"{whole:.1f} ms", f"{reading:.1f} ms")
     huge = Job(
