@@ -93,6 +93,29 @@ def test_the_exception_and_the_users_line(project, case):
     assert (cause["exception"]["type"], cause["file"]) == ("IndexError", "train.py")
 
 
+def test_an_error_deep_in_a_dataloaders_worker_is_placed_there(project):
+    script = project.script("""\
+        def decode(depth): return transform(depth - 1) if depth else {}["label"]
+        def transform(depth): return decode(depth)
+        import torch
+        for batch in torch.utils.data.DataLoader([30], num_workers=1, collate_fn=lambda rows: decode(*rows)): pass
+    """)
+    closing = project.run(script).err.rpartition("glaunch: error:")[2]
+    assert "in DataLoader worker process 0. KeyError: 'label'" in closing
+    assert f"at train.py:{FIRST_LINE} in decode" in closing
+
+
+def test_a_long_message_is_not_cut_inside_a_secret(project):
+    script = project.script("raise ValueError(' '.join([os.environ['HF_TOKEN']] * 999))")
+    project.run(script, env={"HF_TOKEN": "hf_0123456789abcdefghi"})
+    assert set(project.show()["cause"]["exception"]["message"].split()) == {"***", "..."}
+
+
+def test_an_exit_without_an_exception_quotes_its_last_words(project):
+    result = project.run(project.script("print('loading', file=sys.stderr); sys.exit('no such dataset')"))
+    assert "code 1.\n  The last line of its standard error: no such dataset\n" in result.err
+
+
 def test_under_a_wrapper_script_and_on_python_3_8(project):
     project.script("raise OSError('deep')")
     project.run("--no-python", "sh", "-c", f"{find_python('3.8')} train.py 2> /dev/null; exit 9")

@@ -198,7 +198,8 @@ def test_a_failure_gives_its_code_and_is_told_once(project, client):
     script = project.script("sys.exit('broken') if RANK else linger()")
     result = client.run(*BOTH, "--max-restarts", 1, script)
     assert result.code == 1
-    assert (result.err.count("broken"), result.err.count("on nodeb) exited with code 1")) == (2, 2), result
+    assert result.err.splitlines().count("broken") == 2, result
+    assert result.err.count("on nodeb) exited with code 1") == 2, result
     assert project.show()["failure"]["rank"] == 1
 
 

@@ -3,9 +3,10 @@
 from typing import Any
 
 from glaunch.diagnosis import memory, signs
-from glaunch.diagnosis.frames import dumped_stack, printed_exception, users_line
+from glaunch.diagnosis.frames import dumped_stack, last_line, printed_exception, quoted_stack, users_line
 from glaunch.diagnosis.probes import Probe
 from glaunch.diagnosis.shapes import Symptoms
+from glaunch.messages import escaped
 from glaunch.runs.outcome import WorkerExit
 from glaunch.supervise import error_files
 
@@ -34,7 +35,7 @@ def examine(
     # A real error can be buried under the connection error of its own clean-up.
     real = [error for error in chain if not signs.is_consequence(_words(error))]
     exception = (real or chain)[0] if chain else None
-    frames = exception["frames"] if exception else []
+    frames = [*exception["frames"], *quoted_stack(exception["message"])] if exception else []
     words = _words(exception) if exception else ""
     facts = None
     if ended and ended.signal and not exception:
@@ -42,6 +43,8 @@ def examine(
         # A C++ library prints why before it aborts.
         words = tail.partition("Fatal Python error: ")[0][-3000:] if ended.signal == "SIGABRT" else ""
         facts = next((line.strip()[:300] for line in words.splitlines() if "what():" in line), None)
+    elif has_failed and not (exception or recorded) and (said := last_line(tail)):
+        facts = f"The last line of its standard error: {escaped(said)}"
     kind, advice = signs.recognise(words)
     if ended and has_failed:
         kind, advice, facts = _by_resources(ended, words, peak, kills_before) or (kind, advice, facts)

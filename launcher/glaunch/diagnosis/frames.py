@@ -8,11 +8,13 @@ from typing import Any
 
 from glaunch.diagnosis.shapes import Frames, UsersLine
 
+TRACEBACK_TITLE = "Traceback (most recent call last):"
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FRAME = re.compile(r'^ +File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
 _DECORATION = re.compile(r"^\[rank\d+\]: ?|\x1b\[[0-9;]*m|\r", re.MULTILINE)
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n((?: .*\n)+)([\w.]+)(?:: (.*))?\n")
 _MOST_LINES_AFTER = 30
+_LONGEST_QUOTE = 300
 
 
 def printed_exception(text: str) -> dict[str, Any] | None:
@@ -22,6 +24,17 @@ def printed_exception(text: str) -> dict[str, Any] | None:
     if last is None or text.count("\n", last.end()) > _MOST_LINES_AFTER:
         return None
     return {"type": last[2].rpartition(".")[2], "message": (last[3] or "")[:2000], "frames": _frames(last[1])}
+
+
+def quoted_stack(message: str) -> Frames:
+    """A DataLoader and `torch.multiprocessing.spawn` put their child's traceback into an exception's message."""
+    return _frames(message.partition(TRACEBACK_TITLE)[2])
+
+
+def last_line(text: str) -> str:
+    """Empty if it is too long to quote whole."""
+    line = _DECORATION.sub("", text.rstrip().replace("\r", "\n")).rpartition("\n")[2].strip()
+    return line if len(line) <= _LONGEST_QUOTE else ""
 
 
 def dumped_stack(text: str, *, is_fatal: bool) -> Frames:

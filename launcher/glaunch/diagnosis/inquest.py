@@ -86,7 +86,9 @@ class Inquest:
     def _examine(self, rank: int, local_rank: int) -> Evidence:
         attempt = self._attempt
         stream, ended = attempt.streams[rank][1], attempt.exits.get(rank)
-        tail = stream.tail.decode(errors="replace") if ended and ended.exit_code else ""
+        secrets = attempt.tools.secrets
+        # Masked before it is cut, so that no half of a secret is left.
+        tail = scrubbed(stream.tail.decode(errors="replace"), secrets) if ended and ended.exit_code else ""
         probe = self._probes.by_rank.get(rank)
         found = examine(
             ended,
@@ -97,15 +99,13 @@ class Inquest:
             peak=attempt.peaks.get(rank),
             kills_before=attempt.kills_before,
         )
-        secrets = attempt.tools.secrets
         evidence: Evidence = {
             **found,
             "rank": rank,
             "local_rank": local_rank,
             "pid": attempt.pids[rank],
             "host": host_name(),
-            # Masked before it is cut, so that no half of a secret is left.
-            "hidden": scrubbed(tail.rstrip(), secrets)[-3000:] if stream.is_hidden else "",
+            "hidden": tail.rstrip()[-3000:] if stream.is_hidden else "",
             "picture": self._pictures.get(rank),
         }
         return cast("Evidence", scrubbed(evidence, secrets))

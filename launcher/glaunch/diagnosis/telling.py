@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from glaunch.diagnosis.blame import describe
+from glaunch.diagnosis.frames import TRACEBACK_TITLE
 from glaunch.diagnosis.shapes import Picture, Raised
 from glaunch.host.cpu_lists import format_cpu_list
 from glaunch.messages import escaped
@@ -23,8 +24,9 @@ def exception_line(exception: Raised | None) -> str | None:
     if not exception:
         return None
     lines = [line.strip() for line in exception["message"].splitlines() if line.strip()] or [""]
-    # A DataLoader puts the worker's whole traceback into the message.
-    message = f"{lines[0]} {lines[-1]}" if lines[0].startswith("Caught ") and len(lines) > 1 else lines[0]
+    # A message that quotes a child's traceback ends with the child's error.
+    is_quoting = any(line.endswith(TRACEBACK_TITLE) for line in lines[:-1])
+    message = f"{lines[0]} {lines[-1]}" if is_quoting else lines[0]
     text = f"{exception['type']}: {message}" if message else exception["type"]
     return escaped(text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "...")
 

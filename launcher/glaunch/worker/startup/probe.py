@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _HERE = os.path.dirname(__file__)
 _HIGH_DESCRIPTOR = 200
 _DEEPEST_STACK = 60
-_LONGEST_MESSAGE = 2000
+_LONGEST_MESSAGE = 4000
 
 
 def load(name: str) -> "Any":
@@ -116,12 +116,20 @@ def exception_chain(error: "BaseException | None") -> "list[dict[str, object]]":
         if isinstance(error, SyntaxError) and error.filename:
             frames.append([error.filename, error.lineno or 0, "<module>"])
         try:
-            message = str(error)[:_LONGEST_MESSAGE]
+            message = _shortened(str(error))
         except Exception:
             message = ""
         chain.append({"type": type(error).__name__, "message": message, "frames": frames[-_DEEPEST_STACK:]})
         error = error.__cause__ or error.__context__
     return chain
+
+
+def _shortened(message: str) -> str:
+    """Both ends, since the real error can come last. Whole words, since half a secret could not be masked."""
+    if len(message) <= _LONGEST_MESSAGE:
+        return message
+    start, end = message[: _LONGEST_MESSAGE // 2], message[-_LONGEST_MESSAGE // 2 :]
+    return f"{start.rpartition(' ')[0]} ...\n{end.partition(' ')[2]}"
 
 
 class AfterImport:
