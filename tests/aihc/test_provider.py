@@ -177,30 +177,31 @@ def test_keys_are_needed_only_for_a_real_run_and_are_never_uploaded(project, clo
 
 def test_an_unlisted_gpu_only_warns_and_secrets_go_when_allowed(project, cloud, cli, idle):
     idle(gpu="b200", send_secrets=True, extra={"jobSpec": {"hostNetwork": True}})
+    # The values have a character that base64 lacks: the request also holds the packed runtime.
     words = (
         *ON,
         "--secret",
         "HF_TOKEN",
         "--env",
-        "A_PASSWORD=pw1",
+        "A_PASSWORD=p_1",
         "train.py",
-        "--api-key=pw2",
+        "--api-key=p_2",
         "--eos-token",
         "e",
     )
-    dry = cli("--dry-run", *words, HF_TOKEN="pw3")
-    result = cli("--detach", *words, HF_TOKEN="pw3")
+    dry = cli("--dry-run", *words, HF_TOKEN="p_3")
+    result = cli("--detach", *words, HF_TOKEN="p_3")
     assert result.err.count("'b200' is no GPU model") == 1
     spec = cloud.jobs[0].body["jobSpec"]
     assert (spec["resources"], spec["hostNetwork"]) == (
         [{"name": "baidu.com/b200_cgpu", "quantity": 1}],
         True,
     )
-    assert sorted(re.findall(r"\bpw\d\b", cloud.sent("CreateJob")[0].body.decode())) == ["pw1", "pw2", "pw3"]
+    assert sorted(re.findall(r"\bp_\d\b", cloud.sent("CreateJob")[0].body.decode())) == ["p_1", "p_2", "p_3"]
     printed = (
         dry.out + cli("show", "last", "--json").out + cli("aihc", "describe", cloud.jobs[0].id, "--json").out
     )
-    assert (re.findall(r"\bpw\d\b", printed), "--eos-token e" in dry.out) == ([], True)
+    assert (re.findall(r"\bp_\d\b", printed), "--eos-token e" in dry.out) == ([], True)
 
 
 @pytest.mark.parametrize(
