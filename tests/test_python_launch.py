@@ -15,7 +15,8 @@ def test_launch_returns_the_outcome(project):
 
 
 def test_launch_reads_config_files_and_works_from_threads(project):
-    project.script("print(os.environ['ROLE_NAME'])")
+    # One write for each line, since the two jobs share a pipe and know nothing of each other.
+    project.script(r"sys.stdout.write(os.environ['ROLE_NAME'] + '\n')")
     project.write("run.toml", 'script = "train.py"\n[presets.a]\nrole = "a"\n[presets.b]\nrole = "b"')
     result = project.python("""
         import glaunch
