@@ -66,7 +66,7 @@ def recorded(shared_data):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    if report.skipped and os.environ.get("CI") == "true":
+    if report.skipped and os.environ.get("CI") == "true" and "scripts/test-k8s" not in str(report.longrepr):
         report.outcome = "failed"
         report.longrepr = (
             f"CI has everything that the tests need, so nothing may be skipped: {report.longrepr}"

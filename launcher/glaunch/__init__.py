@@ -15,6 +15,7 @@ _HOMES = {
     "Check": "provider",
     "Cluster": "cluster",
     "CommandShell": "remote.shell.base",
+    "ContainerProvider": "remote.containers.provider",
     "Culprit": "diagnosis.waits",
     "Device": "host.model",
     "Event": "events",
@@ -93,6 +94,7 @@ __all__ = [
     "Check",
     "Cluster",
     "CommandShell",
+    "ContainerProvider",
     "Culprit",
     "Device",
     "Event",
@@ -186,6 +188,7 @@ if TYPE_CHECKING:
     from glaunch.provider import Check, Launch, Provider, Request
     from glaunch.python_launch import launch
     from glaunch.remote.bundle import Bundle
+    from glaunch.remote.containers.provider import ContainerProvider
     from glaunch.remote.fetch import Fetch
     from glaunch.remote.fetched import Fetched
     from glaunch.remote.http import was_never_sent

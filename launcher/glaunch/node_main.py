@@ -21,7 +21,7 @@ from glaunch.launching.context import LaunchContext
 from glaunch.launching.steps import plan_launch, run_launch
 from glaunch.masking import secret_values
 from glaunch.plan.detection import ask_plugins
-from glaunch.plan.node_context import NodeContext
+from glaunch.plan.node_context import Container, NodeContext
 from glaunch.registry.registry import Registry
 from glaunch.registry.source import RUNTIME, Source
 from glaunch.runs import storage
@@ -110,7 +110,8 @@ def _node_context(spec: dict[str, Any], job: Job, merged: Layer, registry: Regis
         here = NodeContext(spec["run_id"], os.path.abspath(spec["record"]), cluster, index)
     else:
         here = NodeContext(run_id := storage.new_run_id(), storage.record_folder(run_id), cluster)
-    return here._replace(is_quiet=spec["is_quiet"], prefix=spec["prefix"])
+    container = Container(*spec["container"]) if "container" in spec else None
+    return here._replace(is_quiet=spec["is_quiet"], prefix=spec["prefix"], container=container)
 
 
 def _stop_when_input_ends() -> None:

@@ -70,7 +70,7 @@ class Job:
         "The one local rank that gets standard input. If not given: all at a terminal, else 0.", WORKERS)
 
     on: str = setting(
-        "local", word, "PROVIDER", "Where to run: local, ssh, slurm, autodl, aihc.", NODES)
+        "local", word, "PROVIDER", "Where to run: local, ssh, slurm, k8s, autodl, aihc.", NODES)
     nnodes: tuple[int, int] = setting(
         (1, 1), worker_values.node_range, "N", "The number of nodes, or MIN:MAX.", NODES, since=TORCHRUN)
     node_rank: int = setting(

@@ -1,9 +1,19 @@
 """The circumstances of a launch on this node."""
 
+import os
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from glaunch.cluster import Cluster
+
+
+class Container(NamedTuple):
+    """A node that a scheduler replaces if it takes it away. Its holder keeps these files."""
+
+    displaced_file: str
+    """It exists once the scheduler is taking this node away."""
+    address_file: str
+    """Has node 0's address. Its name can be unknown or stale in DNS for half a minute."""
 
 
 class NodeContext(NamedTuple):
@@ -17,6 +27,11 @@ class NodeContext(NamedTuple):
     """Whether output goes to the record alone."""
     prefix: str | None = None
     """What stands before each line, with `{rank}`, `{stream}` and `{attempt}`."""
+    container: Container | None = None
+
+    @property
+    def is_displaced(self) -> bool:
+        return self.container is not None and os.path.exists(self.container.displaced_file)
 
     @property
     def folder(self) -> str:

@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 from glaunch.errors import reason
 from glaunch.messages import escaped
-from glaunch.remote.agent.contents import FOLDER, LINK, fingerprint
+from glaunch.remote.agent.contents import FOLDER, fingerprint, is_link_or_folder
 from glaunch.remote.destination import Destination
 from glaunch.remote.fetched import Fetched
 from glaunch.remote.project_files import patterns
@@ -43,7 +43,11 @@ class Fetch:
     fetched: Fetched
     """Add to its `problems` whatever else goes wrong."""
 
-    def __init__(self, run: Run, globs: Sequence[str] = ()) -> None:
+    def __init__(
+        self, run: Run, globs: Sequence[str] = (), is_doomed: Callable[[str], bool] = lambda path: False
+    ) -> None:
+        """A path that `is_doomed` is about to go with its node. Only a glob can leave it behind."""
+        self._is_doomed = is_doomed
         self._run, self._workdir = run, run.facts.get("workdir", ".")
         self._globs = list(globs or stored(run)["settings"]["fetch"])
         self._spec = patterns([glob[1:] if glob.startswith("./") else glob for glob in self._globs])
@@ -90,11 +94,11 @@ class Fetch:
         room = float("inf") if self._globs else stored(self._run)["settings"]["fetch_size"]
         chosen: dict[int, list[str]] = {}
         for size, path, node, mark in sorted(results):
-            if (room := room - size) < 0:
+            if not self._is_doomed(path) and (room := room - size) < 0:
                 self.fetched.left.append(path)
                 continue
             self._wanted[node, path] = _Wanted([size, mark], first_nodes[path])
-            if not _is_link_or_folder(mark):
+            if not is_link_or_folder(mark):
                 chosen.setdefault(node, []).append(path)
         return chosen
 
@@ -119,7 +123,7 @@ class Fetch:
         """What was chosen and not stored counts as left."""
         # Last, so that no file is written through a link that came with it.
         for (node, path), wanted in sorted(self._wanted.items(), key=lambda item: item[1].stamp[1] != FOLDER):
-            if _is_link_or_folder(wanted.stamp[1]):
+            if is_link_or_folder(wanted.stamp[1]):
                 self.store(node, path, lambda file: 0o600)
         fetched = self.fetched
         for (node, path), wanted in self._new.items():
@@ -144,14 +148,14 @@ class Fetch:
 
     def _is_named(self, path: str) -> bool:
         if os.path.isabs(path):
-            return self._spec.match_file(path)
+            return self._spec.match_file(path) or (self._is_doomed(path) and not self._globs)
         return not self._globs or self._spec.match_file(
             os.path.relpath(f"/a/b/{path}", f"/a/b/{self._workdir}")
         )
 
     def _publish(self, node: int, path: str, name: str, partial: str) -> None:
         wanted = self._wanted[node, path]
-        if not (content := wanted.stamp[1] if _is_link_or_folder(wanted.stamp[1]) else fingerprint(partial)):
+        if not (content := wanted.stamp[1] if is_link_or_folder(wanted.stamp[1]) else fingerprint(partial)):
             raise OSError(0, "its copy cannot be read back")
         size = os.path.getsize(partial)
         with self._lock:
@@ -184,7 +188,3 @@ class Fetch:
             self.fetched.size += wanted.stamp[0]
             if copy.name != path:
                 self.fetched.set_aside[path] = copy.name
-
-
-def _is_link_or_folder(mark: object) -> bool:
-    return isinstance(mark, str) and (mark == FOLDER or mark.startswith(LINK))

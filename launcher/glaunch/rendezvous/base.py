@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 Snapshots = list["WorkerSnapshot"]
 CAUSE_UNKNOWN = "a worker lost touch with another"
 """An alarm that does not name the cause yet. Any other replaces it."""
+DISPLACED = "displaced"
+"""The alarm and the status of a node that its scheduler takes away, and will replace."""
 
 
 class Report(NamedTuple):
@@ -24,7 +26,7 @@ class Report(NamedTuple):
     node: int
     host: str
     status: str
-    """An outcome's status; or `aborted` for another node's sake, `lost`, `hung`, `overdue`, or `grown` for a joiner."""
+    """An outcome's status; or `aborted` for another node's sake, `lost`, `hung`, `overdue`, `displaced` or `grown`."""
     exit_code: int = 0
     text: str = ""
     """What to tell the user."""

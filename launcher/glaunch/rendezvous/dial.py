@@ -3,7 +3,7 @@
 import errno
 import os
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from glaunch.process.event_loop import EventLoop
@@ -17,7 +17,7 @@ _DIAL_TIMEOUT = 3.0
 
 def dial(params: RendezvousParams, loop: EventLoop, wait: Wait) -> socket.socket:
     problem: OSError = TimeoutError(errno.ETIMEDOUT, "no answer")
-    targets = socket.getaddrinfo(params.rdzv.address, params.rdzv.port, type=socket.SOCK_STREAM)
+    targets = socket.getaddrinfo(_first_node(params), params.rdzv.port, type=socket.SOCK_STREAM)
     for family, _, _, _, address in targets:
         connection = None
         try:
@@ -31,6 +31,13 @@ def dial(params: RendezvousParams, loop: EventLoop, wait: Wait) -> socket.socket
             if connection:
                 connection.close()
     raise problem
+
+
+def _first_node(params: RendezvousParams) -> str:
+    if params.address_file and params.position:
+        with suppress(OSError), open(params.address_file) as file:
+            return file.read() or params.rdzv.address
+    return params.rdzv.address
 
 
 def _connect(connection: socket.socket, address: Any, loop: EventLoop, wait: Wait) -> bool:

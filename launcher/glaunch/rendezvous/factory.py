@@ -15,6 +15,8 @@ from glaunch.rendezvous.static_server import StaticServer
 
 _COLLECTIVES_TIMEOUT = 1800.0
 """gloo's default, which is longer than NCCL's."""
+_CONTAINERS_TIMEOUT = 300.0
+"""After so long, Kubernetes evicts the pods of a silent node."""
 
 
 def make_rendezvous(planner: Planner, plan: Plan, loop: EventLoop) -> Rendezvous:
@@ -30,6 +32,7 @@ def make_rendezvous(planner: Planner, plan: Plan, loop: EventLoop) -> Rendezvous
     if is_elastic or (most_restarts and job.refill_after):
         most_restarts = math.inf
     is_given = "node_timeout" in planner.given
+    longest_silence = _CONTAINERS_TIMEOUT if here.container else _COLLECTIVES_TIMEOUT
     params = RendezvousParams(
         rdzv=rdzv,
         position=rdzv.node_rank,
@@ -38,13 +41,12 @@ def make_rendezvous(planner: Planner, plan: Plan, loop: EventLoop) -> Rendezvous
         token=(cluster and cluster.token) or os.environ.get("GLAUNCH_JOB_TOKEN", ""),
         join_timeout=join_timeout(job),
         node_timeout=job.node_timeout,
-        last_timeout=job.node_timeout
-        if is_given
-        else min(job.hang_timeout or math.inf, _COLLECTIVES_TIMEOUT),
+        last_timeout=job.node_timeout if is_given else min(job.hang_timeout or math.inf, longest_silence),
         most_restarts=most_restarts,
         shutdown_timeout=job.shutdown_timeout,
         shares_console=bool(cluster and cluster.shares_console),
         trace_folder=profile_folder(here.run_folder) if job.profile and here.node_index is None else None,
+        address_file=here.container.address_file if here.container else None,
     )
     if cluster and cluster.task:
         params = params._replace(position=cluster.task.rank, size=cluster.task.world_size, noun="task")

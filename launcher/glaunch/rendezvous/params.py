@@ -26,6 +26,8 @@ class RendezvousParams(NamedTuple):
     shares_console: bool
     trace_folder: str | None
     """With `--profile`, where this node's traces are, unless a provider gathers them."""
+    address_file: str | None = None
+    """If it exists, it has node 0's address."""
     noun: str = "node"
 
     @property

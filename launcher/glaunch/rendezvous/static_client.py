@@ -9,7 +9,15 @@ from glaunch.errors import GlaunchError, UsageError, reason
 from glaunch.plan.rendezvous import RendezvousInfo
 from glaunch.process.event_loop import EventLoop
 from glaunch.rendezvous import traces
-from glaunch.rendezvous.base import Decide, Decision, Rendezvous, Report, Snapshots, left_when_finished
+from glaunch.rendezvous.base import (
+    DISPLACED,
+    Decide,
+    Decision,
+    Rendezvous,
+    Report,
+    Snapshots,
+    left_when_finished,
+)
 from glaunch.rendezvous.connection import PROTOCOL, Connection, Message, is_proof, limit_for
 from glaunch.rendezvous.dial import dial, hello_from
 from glaunch.rendezvous.join_wait import Wait
@@ -132,6 +140,8 @@ class StaticClient(Rendezvous):
         is_beside_hub = addresses.is_loopback(link.own_address)
         interface = addresses.interface_of(start["address"] if is_beside_hub else link.own_address)
         self._seated = params.seated(start["first_rank"], start["world_size"], interface, start["has_store"])
+        if params.address_file and start["address"]:
+            self._seated = self._seated._replace(address=start["address"])
 
     def _describe(self) -> str:
         if news := self._heard.get("waiting") or self._heard.get("admitted"):
@@ -187,7 +197,7 @@ class StaticClient(Rendezvous):
 
     def _on_loss(self, link: Connection, why: str) -> None:
         self._loss = self._loss or why
-        if "finished" not in self._heard:
+        if "finished" not in self._heard and self.abort_reason != DISPLACED:
             self.abort_reason = "node 0 is lost"
 
     def _hub_lost(self) -> Report:

@@ -18,6 +18,7 @@ from glaunch.process.event_loop import EventLoop
 from glaunch.rendezvous import traces
 from glaunch.rendezvous.base import (
     CAUSE_UNKNOWN,
+    DISPLACED,
     Decide,
     Decision,
     Rendezvous,
@@ -286,7 +287,8 @@ class StaticServer(Rendezvous):
             index, host = hello["index"], hello["host"]
             del self._present[index]
             if (last := self._reports.get(index)) and last.status not in ("aborted", "failed"):
-                self._reports[index] = last._replace(is_final=last.is_final or last.status != "stopped")
+                may_return = last.status in ("stopped", DISPLACED)
+                self._reports[index] = last._replace(is_final=last.is_final or not may_return)
             elif self._seated:
                 self._file(self._params.lost(index, host, why, hello["ranks"]))
 

@@ -177,6 +177,9 @@ class Record:
             self._save_status(outcome.status)
             if self.folder and not self._is_node_record:
                 note_ended(self.run_id, self._document)
+        elif self._is_node_record:
+            self._save()
+            self._save_status(outcome.status)
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None

@@ -19,7 +19,7 @@ from glaunch.output.routing import Routing
 from glaunch.plan.model import Plan, Worker
 from glaunch.process.event_loop import EventLoop
 from glaunch.process.reaper_client import ReaperClient
-from glaunch.rendezvous.base import Rendezvous, Snapshots
+from glaunch.rendezvous.base import DISPLACED, Rendezvous, Snapshots
 from glaunch.runs.outcome import WorkerExit, ending, signal_name
 from glaunch.system import linux
 
@@ -42,6 +42,7 @@ class AttemptContext(NamedTuple):
     secrets: Collection[str]
     leftovers: str
     """What becomes of them if the workers succeed."""
+    is_displaced: Callable[[], bool]
 
 
 class Attempt:
@@ -110,7 +111,9 @@ class Attempt:
                 return
         self.was_cut_short = self.failure is None and self._loop.is_ending
         if self.was_cut_short:
-            self._rendezvous.request_abort(self._loop.ending()[0])
+            self._rendezvous.request_abort(
+                DISPLACED if self.context.is_displaced() else self._loop.ending()[0]
+            )
         elif self.failure or self._rendezvous.abort_reason or self.is_blocked:
             from glaunch.supervise.evidence_collector import EvidenceCollector
 
@@ -233,7 +236,10 @@ class Attempt:
         """Ask the workers to end and give them time. Returns the process groups that got SIGTERM."""
         number = signal.SIGTERM if self.failure else self._loop.ending_signal or signal.SIGTERM
         groups = set(self._running)
-        is_passed_on = bool(self._loop.ending_signal) or self._rendezvous.abort_reason == "stopped"
+        is_passed_on = bool(self._loop.ending_signal) or self._rendezvous.abort_reason in (
+            "stopped",
+            DISPLACED,
+        )
         self._reaper.signal_workers(number, groups=True, is_passed_on=is_passed_on)
         self._reaper.signal_workers(signal.SIGCONT, groups=True)  # A suspended worker could not react.
         if self.was_cut_short:

@@ -1,11 +1,12 @@
 """From every node's report on an attempt to what the job does next. `restart_messages.py` has the words."""
 
+import signal
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from glaunch.config.job import Job
-from glaunch.errors import TIMED_OUT
-from glaunch.rendezvous.base import Decision, Report
+from glaunch.errors import SIGNAL_BASE, TIMED_OUT
+from glaunch.rendezvous.base import DISPLACED, Decision, Report
 
 _QUICK_FAILURE = 60.0
 """A failure sooner than this after the start is no sign that anything has been mended."""
@@ -15,7 +16,9 @@ _FIRST_PAUSE = 0.1
 class Ruling(NamedTuple):
     decision: Decision
     """Its text says only how the attempt ended."""
-    rule: Literal["end", "restart", "grow", "shrink", "await_node", "fatal_code", "repeats"] = "end"
+    rule: Literal["end", "restart", "grow", "shrink", "await_node", "replace", "fatal_code", "repeats"] = (
+        "end"
+    )
     number: int = 0
     """Which restart of the budget this is, or how often the error has come."""
 
@@ -42,10 +45,12 @@ class RestartPolicy:
         has_budget = restarts - self._forgiven < job.max_restarts
         is_elastic = job.nnodes[0] < job.nnodes[1] and job.rdzv_backend != "static"
         # A lost node makes the others' workers fail too, so it comes first whichever was seen first.
-        absent = having("lost", "stopped") if is_elastic else having("lost")
+        absent = having("lost", "stopped", DISPLACED) if is_elastic else having("lost")
         ended = [report for report in having("timed-out", "stopped") if report not in absent]
         if ended and (has_budget or having("failed", "timed-out", "stopped")[0].status != "failed"):
             return Ruling(Decision(ended[0].status, ended[0].exit_code, ended[0].text))
+        if (displaced := having(DISPLACED)) and not is_elastic:
+            return _without_displaced(displaced, restarts, may_go_on)
         if absent:
             left = max(report.nodes for report in reports) - len(absent)
             is_enough = is_elastic and left >= job.nnodes[0]
@@ -93,9 +98,8 @@ class RestartPolicy:
         from glaunch.diagnosis.cause import of_loss
 
         first = absent[0]
-        decision = Decision(
-            first.status, first.exit_code, first.text, absent=[report.node for report in absent]
-        )
+        status = "stopped" if first.status == DISPLACED else first.status
+        decision = Decision(status, first.exit_code, first.text, absent=[report.node for report in absent])
         if first.status == "lost":
             ranks = [rank for report in absent for rank in range(*report.ranks)]
             decision = decision._replace(status="failed", cause=of_loss(first.text, first.host, ranks))
@@ -105,6 +109,16 @@ class RestartPolicy:
             again = decision._replace(should_restart=True, restarts=restarts + 1)
             return Ruling(again, "await_node", again.restarts - self._forgiven)
         return Ruling(decision)
+
+
+def _without_displaced(displaced: Sequence[Report], restarts: int, may_go_on: bool) -> Ruling:
+    """It is no fault of the job's, so it costs no restart."""
+    first = displaced[0]
+    text = f"the scheduler took node {first.node} ({first.host}) away."
+    decision = Decision("stopped", SIGNAL_BASE + signal.SIGTERM, text, absent=[r.node for r in displaced])
+    if may_go_on:
+        return Ruling(decision._replace(should_restart=True, restarts=restarts), "replace")
+    return Ruling(decision)
 
 
 def _diagnosed(reports: Sequence[Report], hang_timeout: float | None) -> Decision:

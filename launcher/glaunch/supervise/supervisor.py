@@ -18,7 +18,15 @@ from glaunch.process import error_files
 from glaunch.process.event_loop import EventLoop
 from glaunch.process.reaper_client import ReaperClient
 from glaunch.process.signals import SignalQueue
-from glaunch.rendezvous.base import Decision, GaveUpError, NotNeededError, Rendezvous, Report, host_name
+from glaunch.rendezvous.base import (
+    DISPLACED,
+    Decision,
+    GaveUpError,
+    NotNeededError,
+    Rendezvous,
+    Report,
+    host_name,
+)
 from glaunch.runs.outcome import Outcome, RunState, WorkerExit
 from glaunch.runs.record import Record
 from glaunch.supervise.attempt import Attempt, AttemptContext
@@ -118,8 +126,8 @@ class _Supervisor:
                 self._loop.until(lambda: self._loop.is_ending, decision.delay)
                 decision = self._run_attempt(None)
         except GaveUpError:
-            decision = Decision(*self._loop.ending())
-            why = decision.text
+            decision = self._ended_early()
+            why = decision.text or None  # The others would give up too.
         except NotNeededError:
             messages.note("the job has ended without needing this node.")
             decision = Decision("succeeded", 0)
@@ -139,7 +147,10 @@ class _Supervisor:
                 failure=WorkerExit(**decision.failure) if decision.failure else None,
                 cause=decision.cause,
             )
-            self._tell("end", decision.text or f"the job {decision.status}.", outcome=outcome)
+            if outcome.status.has_ended:
+                self._tell("end", decision.text or f"the job {decision.status}.", outcome=outcome)
+            else:
+                self._record.note_event(DISPLACED, f"the scheduler took {host_name()} away.")
             if self._observers:
                 self._observers.close()
             self._wait_for_output()
@@ -167,6 +178,7 @@ class _Supervisor:
             rendezvous,
             self._record.secrets,
             fate,
+            lambda: self._planner.context.is_displaced,
         )
         if rendezvous.listener:
             self._store = Store(self._job, rendezvous.listener, self._loop, self._probes)
@@ -194,16 +206,18 @@ class _Supervisor:
     def _conclude(self, attempt: Attempt, rdzv: RendezvousInfo, lasted: float) -> Decision:
         def decide(reports: Sequence[Report]) -> Decision:
             self._close_store()  # All nodes' workers have ended.
+            if has_heard_of_displacement:  # That node may have been killed before it could report.
+                reports = [r._replace(status=DISPLACED) if r.status == "lost" else r for r in reports]
             ruling = self._policy.decide(reports, rendezvous.restarts, lasted)
             return explained(ruling, reports, self._job.max_restarts)
 
         rendezvous = self._rendezvous
+        has_heard_of_displacement = rendezvous.abort_reason == DISPLACED
         decision = rendezvous.agree(self._report(attempt, rdzv), decide)
         if attempt.has_leftovers:
             self._settle_leftovers(attempt, decision)
         if decision.should_restart and self._loop.is_ending:
-            status, code, _ = self._loop.ending()
-            decision = Decision(status, code, failure=decision.failure, cause=decision.cause)
+            decision = self._ended_early()._replace(text="", failure=decision.failure, cause=decision.cause)
         rendezvous.restarts = decision.restarts
         self._record.attempt_ended(attempt.exits, decision.failure, decision.cause)
         culprit = attempt.exits.get(decision.failure["rank"]) if decision.failure else None
@@ -215,6 +229,13 @@ class _Supervisor:
 
             await_free_devices(attempt.pids.values(), self._loop)
         return decision
+
+    def _ended_early(self) -> Decision:
+        """A displaced node stores no outcome, since its replacement goes on in the same record."""
+        status, code, text = self._loop.ending()
+        return (
+            Decision("pending", code) if self._planner.context.is_displaced else Decision(status, code, text)
+        )
 
     def _settle_leftovers(self, attempt: Attempt, decision: Decision) -> None:
         if decision.status != "succeeded":
@@ -238,6 +259,8 @@ class _Supervisor:
             self._tell(
                 "hang" if decision.status == "timed-out" else "failure", decision.text, cause=decision.cause
             )
+        elif decision.should_restart and decision.absent:
+            self._record.note_event("wait", decision.text)
         is_trouble = decision.status == "failed" or decision.cause
         if is_trouble and not (decision.should_restart or decision.failure):
             self._record.explain(decision.text.partition("\n")[0])
@@ -292,6 +315,7 @@ class _Supervisor:
             return report._replace(status="failed", exit_code=attempt.failure.exit_code)
         if attempt.was_cut_short or (attempt.was_aborted and self._loop.is_ending):
             status, code, text = self._loop.ending()
+            status = DISPLACED if self._planner.context.is_displaced else status
             return report._replace(status=status, exit_code=code, text=text)
         if attempt.was_aborted:
             return report._replace(status="aborted")

@@ -12,7 +12,7 @@ from glaunch_plugins.aihc.client import Client
 from glaunch_plugins.aihc.settings import Settings
 from glaunch_plugins.aihc.signing import Credentials
 from glaunch_plugins.aihc.transport import base_url
-from glaunch_plugins.aihc.user_files import read_utf8, read_yaml
+from glaunch_plugins.user_files import read_utf8, read_yaml
 
 _CLI_CONFIG = "~/.aihc/config"
 _KEY_VARIABLES = ("BCE_ACCESS_KEY_ID", "BCE_SECRET_ACCESS_KEY")

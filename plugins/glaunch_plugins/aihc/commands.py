@@ -25,7 +25,7 @@ from glaunch_plugins.aihc.models import chosen
 from glaunch_plugins.aihc.provider import AihcProvider
 from glaunch_plugins.aihc.reports import print_json
 from glaunch_plugins.aihc.settings import Settings
-from glaunch_plugins.aihc.user_files import read_request
+from glaunch_plugins.user_files import read_table
 
 
 def group(settings: Settings) -> click.Group:
@@ -39,7 +39,8 @@ def group(settings: Settings) -> click.Group:
 @click.option("--dry-run", is_flag=True, help="Print the request and send nothing.")
 def _create(settings: Settings, as_json: bool, file: str, name: str | None, dry_run: bool) -> None:
     """Create a job of any kind from a request of your own."""
-    body = read_request(file) | ({"name": name} if name else {})
+    body = read_table(file, "holds no request. It needs a table with name, command and jobSpec.")
+    body |= {"name": name} if name else {}
     account = Account(replace(settings, queue=settings.queue or models.text(body, "queue")))
     request = create_request(account.endpoint, account.pool, account.queue, body)
     AihcProvider(settings).refuse_secrets(request["body"])

@@ -22,3 +22,7 @@ def fingerprint(path: str) -> str | None:
     except OSError:
         return None
     return digest.hexdigest()
+
+
+def is_link_or_folder(mark: object) -> bool:
+    return isinstance(mark, str) and (mark == FOLDER or mark.startswith(LINK))

@@ -41,10 +41,24 @@ def place_runtime(base: str, archive: bytes) -> str:
 
 
 def place_project(project: str, archive: bytes) -> None:
+    if os.path.isdir(project):
+        return
     unpacked = _new_folder_beside(project)
     _unpack(archive, f"{unpacked}/code")
     write_manifest(unpacked)
     _publish(unpacked, project)
+
+
+def address_file(run_folder: str) -> str:
+    """In containers, it has node 0's address."""
+    return f"{run_folder}/node-0/address"
+
+
+def write_address(run_folder: str, address: str) -> None:
+    os.makedirs(os.path.dirname(path := address_file(run_folder)), 0o700, exist_ok=True)
+    with open(partial := f"{path}.{os.urandom(4).hex()}", "w") as file:
+        file.write(address)
+    os.replace(partial, path)
 
 
 def remove_node(run_folder: str, node_folder: str) -> None:

@@ -11,6 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from glaunch.remote.agent import folders
+from glaunch.remote.agent.contents import FOLDER, LINK
+from glaunch.remote.agent.holder_link import HolderLink
 from glaunch.remote.agent.lifeline import Lifeline
 from glaunch.remote.agent.mirror import Mirror
 from glaunch.remote.agent.results import Results
@@ -30,6 +32,7 @@ class Agent:
         self._results: Results | None = None
         self._lifeline: Lifeline | None = None
         self._lifeline_name = f"glaunch-lifeline-{hello['run_id']}-{self._index}"
+        self._holder = HolderLink(hello["holder"]) if hello.get("holder") else None
         self._runtime = ""
         self._pause = _QUICKEST_LOOK
 
@@ -43,6 +46,8 @@ class Agent:
             "address": reached_at,
             "free_port": free_port,
             "folder": self._run,
+            "has_code": os.path.isdir(self._project),
+            **(self._holder.ask("state") if self._holder else {}),
         }
 
     def place_runtime(self, request: dict[str, Any], data: bytes) -> None:
@@ -53,6 +58,27 @@ class Agent:
         os.makedirs(self._run, 0o700, exist_ok=True)
         os.makedirs(f"{self._node}/record/nodes/{self._index}", 0o700, exist_ok=True)
         folders.place_project(self._project, data)
+
+    def place_file(self, request: dict[str, Any], data: bytes) -> None:
+        """A piece of a file, a link or a folder. The path counts from the code."""
+        path, mark = os.path.normpath(os.path.join(self._project, "code", request["path"])), request["mark"]
+        os.makedirs(path if mark == FOLDER else os.path.dirname(path), exist_ok=True)
+        if mark == FOLDER:
+            return
+        if not request["offset"] and os.path.lexists(path):
+            os.unlink(path)
+        if mark:
+            os.symlink(mark.removeprefix(LINK), path)
+            return
+        with open(path, "ab") as file:
+            file.write(data)
+            os.fchmod(file.fileno(), request["mode"] | 0o600)
+
+    def place_address(self, request: dict[str, Any], data: bytes) -> None:
+        folders.write_address(self._run, request["address"])
+
+    def tell_holder(self, request: dict[str, Any], data: bytes) -> dict[str, Any]:
+        return self._holder.ask(request["word"]) if self._holder else {}
 
     def start(self, request: dict[str, Any], spec: bytes) -> None:
         os.makedirs(workdir := f"{self._project}/code/{request['workdir']}", exist_ok=True)
@@ -92,12 +118,14 @@ class Agent:
         """Send the record's news, waiting up to `wait` seconds for some. With `sizes`, start over from those."""
         if request["sizes"] is not None:
             self._mirror = Mirror(f"{self._node}/record", request["sizes"])
-        if request["stop"] and (pid := self._living_launcher()):
+        if request["stop"] and self._holder:
+            self._holder.ask("stop")
+        elif request["stop"] and (pid := self._living_launcher()):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
         deadline = time.monotonic() + request["wait"]
         while True:
-            is_alive = self._living_launcher() is not None
+            is_alive = self._is_alive()
             if self._mirror.send_news(self._wire, with_files=request["with_files"], has_ended=not is_alive):
                 self._pause = _QUICKEST_LOOK
                 break
@@ -105,7 +133,7 @@ class Agent:
                 break
             time.sleep(self._pause)
             self._pause = min(self._pause * 1.5, _SLOWEST_LOOK)
-        return {"is_alive": is_alive}
+        return {"is_alive": is_alive, **(self._holder.ask("state") if self._holder else {})}
 
     def list_changes(self, request: dict[str, Any], data: bytes) -> dict[str, Any]:
         started = os.stat(pid).st_mtime_ns if os.path.exists(pid := f"{self._node}/pid") else None
@@ -117,16 +145,22 @@ class Agent:
         return {"is_unchanged": self._results is not None and self._results.is_current()}
 
     def send_files(self, request: dict[str, Any], data: bytes) -> None:
+        """The first goes on from an offset, if it still has the version of which the client has the start."""
+        offset, version = request["resume"]
         for path in request["paths"]:
             try:
                 with open(os.path.normpath(os.path.join(self._project, "code", path)), "rb") as file:
                     status = os.fstat(file.fileno())
+                    if offset and version != status.st_ctime_ns:
+                        raise FileNotFoundError(0, "it changed while the link was down")
+                    file.seek(offset)
                     while file.tell() < status.st_size and (piece := file.read(PIECE)):
-                        self._wire.send("piece", piece, path=path)
+                        self._wire.send("piece", piece, path=path, version=status.st_ctime_ns)
             except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
                 self._wire.send("end", path=path, problem=error.strerror)
             else:
                 self._wire.send("end", path=path, problem=None, mode=status.st_mode & 0o777)
+            offset = 0
 
     def ask_launcher(self, request: dict[str, Any], question: bytes) -> dict[str, Any]:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("r") as answers:
@@ -135,8 +169,13 @@ class Agent:
             return {"answer": answers.readline()}
 
     def remove(self, request: dict[str, Any], data: bytes) -> None:
-        if self._living_launcher() is None:
+        if not self._is_alive():
             folders.remove_node(self._run, self._node)
+
+    def _is_alive(self) -> bool:
+        if self._holder:
+            return self._holder.ask("state")["state"] in ("waiting", "running")
+        return self._living_launcher() is not None
 
     def _living_launcher(self) -> int | None:
         if self._launcher:
@@ -155,6 +194,8 @@ def serve() -> None:
         wire.send("ready")
         hello, _ = wire.receive()
         wire.timeout = hello["timeout"]
+        if hello.get("keeps_alive"):
+            wire.keep_alive()
         agent = Agent(wire, hello)
         try:
             while True:

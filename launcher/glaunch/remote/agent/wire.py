@@ -1,9 +1,11 @@
-"""Frames: a line of JSON, then as many bytes as its `size` says."""
+"""Frames: a line of JSON, then as many bytes as its `size` says. An empty line is a sign of life."""
 
 import json
 import os
 import select
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 PIECE = 1 << 20
@@ -17,14 +19,33 @@ class Wire:
         self.timeout = timeout
         self._source, self._sink = source, sink
         self._unread = bytearray()
+        self._sending, self._hushed = threading.Lock(), threading.Event()
         os.set_blocking(sink, False)
 
     def send(self, kind: str, data: bytes = b"", **content: object) -> None:
-        self.write(json.dumps({"kind": kind, "size": len(data), **content}).encode() + b"\n")
-        self.write(data)
+        with self._sending:
+            self.write(json.dumps({"kind": kind, "size": len(data), **content}).encode() + b"\n")
+            self.write(data)
+
+    def keep_alive(self) -> None:
+        """Until `hush`, so that silence means a dead link and no proxy takes it for an idle one."""
+
+        def beat() -> None:
+            while not self._hushed.wait(self.timeout / 4):
+                with self._sending, suppress(OSError):
+                    if not self._hushed.is_set():
+                        os.write(self._sink, b"\n")
+
+        threading.Thread(target=beat, daemon=True).start()
+
+    def hush(self) -> None:
+        with self._sending:
+            self._hushed.set()
 
     def receive(self) -> tuple[dict[str, Any], bytes]:
-        frame = json.loads(self.line())
+        while (line := self.line()) == b"\n":
+            pass
+        frame = json.loads(line)
         self._fill(lambda: len(self._unread) >= frame["size"])
         return frame, self._take(frame["size"])
 

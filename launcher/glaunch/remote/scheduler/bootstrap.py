@@ -138,17 +138,19 @@ class Node:
     def outcome(self) -> "dict[str, Any]":
         try:
             with open(f"{self.record}/nodes/{self.rank}/run.json") as file:
-                outcome = dict(json.load(file)["outcome"])
+                return brief_outcome(dict(json.load(file)["outcome"]))
         except (OSError, ValueError, TypeError):
             return {}
-        if outcome["failure"] and outcome["failure"]["error"]:
-            outcome["failure"]["error"] = outcome["failure"]["error"][:500]
-        if outcome["cause"]:  # It must fit a line of the log.
-            error = outcome["cause"]["exception"]
-            outcome["cause"].update(
-                stacks=None, exception=error and {**error, "message": error["message"][:500]}
-            )
-        return {key: outcome[key] for key in ("status", "attempts", "failure", "cause")}
+
+
+def brief_outcome(outcome: "dict[str, Any]") -> "dict[str, Any]":
+    """It must fit a line of the log."""
+    if outcome["failure"] and outcome["failure"]["error"]:
+        outcome["failure"]["error"] = outcome["failure"]["error"][:500]
+    if outcome["cause"]:
+        error = outcome["cause"]["exception"]
+        outcome["cause"].update(stacks=None, exception=error and {**error, "message": error["message"][:500]})
+    return {key: outcome[key] for key in ("status", "attempts", "failure", "cause")}
 
 
 class Saver:

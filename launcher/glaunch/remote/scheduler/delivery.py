@@ -65,7 +65,8 @@ class Uploads:
 
     def __init__(self, launch: Launch, setup: NodeSetup, name: str, title: str) -> None:
         job = launch.job
-        _check_flags(launch, setup, title)
+        check_flags(launch, title)
+        _check_store(launch, setup)
         self._ships_code = setup.ships_code
         self.bundle = launch.bundle(code=setup.ships_code) if setup.store else None
         replaced: dict[str, Any] = {"script": None, "args": None, "nnodes": job.nnodes}
@@ -113,7 +114,7 @@ class Uploads:
         return files
 
 
-def _check_flags(launch: Launch, setup: NodeSetup, title: str) -> None:
+def check_flags(launch: Launch, title: str) -> None:
     job = launch.job
     for key in ("master_addr", "rdzv_endpoint"):
         if key in launch.given:
@@ -123,6 +124,10 @@ def _check_flags(launch: Launch, setup: NodeSetup, title: str) -> None:
             )
     if job.standalone and job.nnodes[1] > 1:
         raise UsageError("--standalone means one node, but --nnodes is more. Drop one of the two.")
+
+
+def _check_store(launch: Launch, setup: NodeSetup) -> None:
+    job = launch.job
     if job.input and not setup.store:
         raise UsageError(f"--input needs a store to reach the nodes, and --on {job.on} has none set.")
     for key in ("code", "fetch") if not setup.ships_code else ():

@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from glaunch.runs.outcome import RunState
+
+if TYPE_CHECKING:
+    from glaunch.remote.shell.base import Shell
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,8 @@ class NodeSetup:
     """Otherwise, where the job starts."""
     records: str | None = None
     """A folder on the nodes that outlasts them, for their records."""
+    slots: int | None = None
+    """For containers: each one's number of workers, unless the user gave one."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else later commands need to find the job. It is stored before the job is created."""
 
@@ -48,6 +53,8 @@ class NodeSpec:
     setup: NodeSetup
     spec_file: str | None = None
     """On shared files: the job spec, which holds secrets. glaunch removes it, and the job may do so as it ends."""
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """For containers: what each must find in `ContainerProvider.files_folder`. They hold the job's secrets."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +82,14 @@ class NodeState:
     """Anything that changes when the scheduler starts it again under the same name."""
     is_replaced: bool = False
     """Whether a node of another name has taken its place."""
+    shell: "Shell | None" = field(default=None, compare=False)
+    """For a container that runs: the way in. It is the same for one `incarnation`."""
+    address: str | None = None
+    """At which the other containers reach it."""
+    is_lost: bool = False
+    """Whether the scheduler has lost touch with its machine."""
+    last_words: str = ""
+    """What a container that has ended wrote to `GLAUNCH_LAST_WORDS`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +107,10 @@ class JobState:
     """Whether the scheduler may yet take this end back."""
     nodes: Sequence[NodeState] = ()
     """Needed only with `read_log`."""
+    is_queued: bool = False
+    """For containers: whether a pending job waits for room, and not just for its containers to start."""
+    problem: str | None = None
+    """For containers: why the job cannot run, if waiting will not mend it, and what to try. glaunch ends the job."""
     raw: Any = field(default=None, repr=False, compare=False)
     """For the provider's own use in `warnings`."""
 

@@ -38,6 +38,14 @@ class Shell(ABC):
     def argv(self, timeout: float) -> list[str]:
         """The command. `timeout` is how long the host may stay silent."""
 
+    def python_argv(self, code: str) -> list[str] | None:
+        """For a host that may have no shell: the command that runs Python code there."""
+        return None
+
+    def may_mend(self, errors: str) -> bool:
+        """Whether another try may reach the host, by the command's standard error."""
+        return True
+
     def environment(self) -> dict[str, str]:
         """The command's variables."""
         return dict(os.environ)
@@ -48,7 +56,7 @@ class Shell(ABC):
 
     def run(self, script: str, timeout: float = 60) -> subprocess.CompletedProcess[str]:
         """Run shell commands there, without `setup`. Failing to reach the host in time raises `GlaunchError`."""
-        with open_shell(self, min(timeout, 30), subprocess.PIPE) as shell:
+        with open_shell(self, self.argv(min(timeout, 30)), subprocess.PIPE) as shell:
             try:
                 streams = shell.communicate(f"{{\n{script}\n}} </dev/null; exit\n".encode(), timeout)
             except subprocess.TimeoutExpired:
@@ -67,13 +75,17 @@ class CommandShell(Shell):
 
     prefix: Sequence[str]
     """Such as `["docker", "exec", "-i", "trainer"]` or `["kubectl", "exec", "-i", "POD", "--"]`."""
+    has_shell: bool = True
+    """If not, glaunch starts the first of `python` directly, and without `setup`."""
 
     def argv(self, timeout: float) -> list[str]:
         return [*self.prefix, "sh", "-c", READ_COMMANDS]
 
+    def python_argv(self, code: str) -> list[str] | None:
+        return None if self.has_shell else [*self.prefix, self.python[0], "-I", "-c", code]
 
-def open_shell(host: Shell, timeout: float, errors: int | IO[bytes]) -> subprocess.Popen[bytes]:
-    words = host.argv(timeout)
+
+def open_shell(host: Shell, words: Sequence[str], errors: int | IO[bytes]) -> subprocess.Popen[bytes]:
     try:
         # In its own session it has no terminal to prompt on, and Ctrl-C leaves it for the clean-up to use.
         return subprocess.Popen(

@@ -17,7 +17,7 @@ from glaunch.remote.shell.base import Shell, open_shell
 _READY = "glaunch-agent-is-ready"
 _TOO_OLD, _SETUP_FAILED = 93, 94
 _FAREWELL = 3.0
-_AGENT = ("wire", "contents", "results", "folders", "lifeline", "mirror", "server")
+_AGENT = ("wire", "contents", "results", "folders", "holder_link", "lifeline", "mirror", "server")
 # Any Python can parse it. The agent's modules follow on one line, once the shell has stopped reading.
 _BOOT = f"""import sys
 if sys.version_info < (3, 10):
@@ -42,7 +42,9 @@ class Connection:
     def __init__(self, host: Shell, timeout: float) -> None:
         self._host, self._timeout = host, timeout
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = open_shell(host, timeout, self._errors)
+        direct = host.python_argv(_BOOT)
+        self._script = b"" if direct else _script(host).encode()
+        self._process = open_shell(host, direct or host.argv(timeout), self._errors)
         assert self._process.stdin is not None
         assert self._process.stdout is not None
         self._wire = Wire(self._process.stdout.fileno(), self._process.stdin.fileno(), timeout)
@@ -51,12 +53,14 @@ class Connection:
         """`patience` is for the host's set-up, and for the agent until a request gives it another timeout."""
         self._wire.timeout = max(patience, self._timeout)
         try:
-            self._wire.write(_script(self._host).encode())
+            self._wire.write(self._script)
             while self._wire.line().strip() != _READY.encode():
                 pass  # Login scripts may print.
             self._wire.write(_agent_code())
             self._wire.receive()
             self._wire.send("hello", b"", timeout=self._wire.timeout, folder=self._host.folder, **hello)
+            if hello.get("keeps_alive"):
+                self._wire.keep_alive()
         except (EOFError, TimeoutError, ValueError) as error:
             raise self._failure(error) from None
 
@@ -82,6 +86,7 @@ class Connection:
 
     def close(self, *, is_farewell: bool = False) -> None:
         """A farewell lets the agent see that the client has gone, and not just its link."""
+        self._wire.hush()
         with suppress(OSError), self._process, self._errors:
             assert self._process.stdin is not None
             self._process.stdin.close()
@@ -112,7 +117,7 @@ class Connection:
             return GlaunchError(
                 f"the set-up commands failed on {self._host}: {' '.join(said.splitlines()[-3:])}"
             )
-        return LinkError(self._host.explain(said))
+        return (LinkError if self._host.may_mend(said) else GlaunchError)(self._host.explain(said))
 
 
 def _script(host: Shell) -> str:

@@ -1,5 +1,6 @@
 """One host of a run: its connection, and the copy of its record."""
 
+import json
 import re
 import threading
 import time
@@ -18,7 +19,8 @@ from glaunch.runs.log_parts import MESSAGES
 from glaunch.runs.log_reader import LogChunk
 from glaunch.runs.run import Run, stored
 
-_LONGEST_POLL = 0.5
+LONGEST_POLL = 0.5
+_RETRY_TIME = 3.0
 
 
 class ShellNode:
@@ -29,6 +31,9 @@ class ShellNode:
         settings = stored(run)["settings"]
         self.link_timeout = link_timeout(settings["node_timeout"])
         self._patience: float = settings["join_timeout"]
+        self._retry_time = _RETRY_TIME
+        """For how long a download tries to connect again."""
+        self._hello: dict[str, object] = {"run_id": run.id, "index": index}
         self._connection: Connection | None = None
         self._is_in_step = False
         """Whether the agent knows how much of each file is here."""
@@ -50,7 +55,7 @@ class ShellNode:
                 if self.is_aborted:
                     raise LinkError(f"gave up on {self.host}.")
                 self._is_in_step = False
-                self._connection.greet(self._patience, run_id=self._run.id, index=self.index)
+                self._connection.greet(self._patience, **self._hello)
                 self.about = self._connection.ask("describe")
                 if self.is_on_lifeline:
                     self._connection.ask("take_lifeline", grace=self.grace)
@@ -75,6 +80,7 @@ class ShellNode:
         try:
             for frame, data in connection.stream("sync", wait=wait, stop=stop, timeout=timeout, **wanted):
                 if frame["kind"] == "done":
+                    self.about.update(frame)
                     self.is_alive = frame["is_alive"]
                 else:
                     self.copy.store(frame, data)
@@ -90,7 +96,7 @@ class ShellNode:
         lost_at = None
         while self.is_alive is not False and not halt.is_set():
             try:
-                self.sync(_LONGEST_POLL)
+                self.sync(LONGEST_POLL)
                 lost_at = None
             except LinkError as error:
                 if (
@@ -138,7 +144,25 @@ class ShellNode:
             elif frame.get("path", "").endswith(MESSAGES) and self.index == 0:
                 messages.verbatim(data.decode(errors="replace"))
 
+    def stacks(self) -> list[dict[str, Any]]:
+        """Of the whole job."""
+        self.sync()
+        if not (self.is_alive and self.record and self.record.get("socket")):
+            raise GlaunchError(f"run {self._run.id} has no workers on {self.host} now.")
+        answer = self.connection.ask("ask_launcher", b"stacks\n", socket=self.record["socket"])["answer"]
+        return list(json.loads(answer or "[]"))
+
     def send_results(self, paths: list[str], fetch: Fetch) -> None:
+        try:
+            for path, write in self.download(paths):
+                fetch.store(self.index, path, write)
+        except GlaunchError as error:
+            self.close()
+            fetch.fetched.problems.append(str(error))
+
+    def download(self, paths: list[str]) -> Iterator[tuple[str, Callable[[IO[bytes]], int]]]:
+        """Each path with a function that fills a file and gives its mode, or raises `OSError`."""
+
         def write(frames: Iterator[tuple[Frame, bytes]], file: IO[bytes]) -> int:
             for frame, data in frames:
                 file.write(data)
@@ -146,16 +170,32 @@ class ShellNode:
                     return int(frame["mode"])
             raise OSError(0, frame.get("problem") or "it was cut short")
 
-        try:
-            answer = self.connection.stream("send_files", paths=paths)
-            wanted = set(paths)
-            for path, frames in groupby(answer, key=lambda pair: pair[0].get("path")):
-                if path in wanted:
-                    wanted.remove(path)
-                    fetch.store(self.index, path, partial(write, frames))
-        except GlaunchError as error:
-            self.close()
-            fetch.fetched.problems.append(str(error))
+        wanted = set(paths)
+        for path, frames in groupby(self._pieces(paths), key=lambda pair: str(pair[0].get("path"))):
+            if path in wanted:
+                wanted.remove(path)
+                yield path, partial(write, frames)
+
+    def _pieces(self, paths: list[str]) -> Iterator[tuple[Frame, bytes]]:
+        """After a cut link, it goes on from the last piece that came."""
+        done, offset, version, moved_at = 0, 0, None, time.monotonic()
+        while True:
+            try:
+                for frame, data in self.connection.stream(
+                    "send_files", paths=paths[done:], resume=(offset, version)
+                ):
+                    if frame["kind"] == "end":
+                        done, offset = done + 1, 0
+                    else:
+                        offset, version = offset + len(data), frame.get("version")
+                    moved_at = time.monotonic()
+                    yield frame, data
+                return
+            except LinkError:
+                self.close()
+                if self.is_aborted or time.monotonic() - moved_at > self._retry_time:
+                    raise
+                time.sleep(0.5)
 
     def abort(self) -> None:
         self.is_aborted = True

@@ -1,6 +1,6 @@
-"""Fetching from the hosts of an SSH run, and deciding whether its folders there may go."""
+"""Fetching from a run's hosts, and deciding whether its folders there may go."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from glaunch.remote.fetch import Fetch
@@ -11,20 +11,27 @@ from glaunch.runs.run import Run
 
 
 class Collector:
-    def __init__(self, run: Run, nodes: Sequence[ShellNode], elsewhere: Sequence[str]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        nodes: Sequence[ShellNode],
+        elsewhere: Sequence[str],
+        is_doomed: Callable[[str], bool] = lambda path: False,
+    ) -> None:
+        self._is_doomed = is_doomed
         self._run, self._nodes, self._elsewhere = run, nodes, list(elsewhere)
         self._is_all_here: bool | None = None
         """By the last fetch, if there was one."""
 
     def fetch(self, globs: Sequence[str]) -> Fetched:
         self._is_all_here = False
-        fetch = Fetch(self._run, globs)
+        fetch = Fetch(self._run, globs, self._is_doomed)
         listings = self._list(fetch)
         # What is listed while the job runs may change at any moment.
         has_ended = all(node.is_alive is False for node in self._nodes)
         chosen = fetch.choose(listings)
         try:
-            holders = [self._nodes[index] for index in chosen]
+            holders = [node for node in self._nodes if node.index in chosen]
             on_each(holders, lambda node: node.send_results(chosen[node.index], fetch))
         finally:
             fetch.finish()
@@ -58,7 +65,7 @@ class Collector:
 
         def look(node: ShellNode) -> None:
             node.sync()
-            answers[node.index] = node.connection.ask(
+            answers[node] = node.connection.ask(
                 "list_changes", copied=fetch.copied(node.index), elsewhere=self._elsewhere
             )
 
@@ -68,9 +75,9 @@ class Collector:
         problems += [str(node.problem) for node in self._nodes if node not in reachable]
         problems += [node.copy.problem for node in self._nodes if node.copy.problem]
         listings, folders = {}, set()
-        for index, answer in sorted(answers.items()):
-            problems += [f"On {self._nodes[index].host}, {problem}." for problem in answer["problems"]]
+        for node, answer in sorted(answers.items(), key=lambda pair: pair[0].index):
+            problems += [f"On {node.host}, {problem}." for problem in answer["problems"]]
             if answer["id"] is None or answer["id"] not in folders:
-                listings[index] = answer["files"]
+                listings[node.index] = answer["files"]
                 folders.add(answer["id"])
         return listings

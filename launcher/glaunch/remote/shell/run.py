@@ -1,6 +1,5 @@
 """A run on hosts that give a shell: starting it, following it, and everything that a later command does."""
 
-import json
 import signal
 import threading
 import time
@@ -143,7 +142,7 @@ class SshRun(ExitStack):
             self._ask_to_stop()
 
         is_tied = any(node.is_on_lifeline for node in self._nodes)
-        with self._stopped_if_interrupted(), syncing(self._nodes) as wait, _not_suspended(is_tied):
+        with self._stopped_if_interrupted(), syncing(self._nodes) as wait, not_suspended(is_tied):
 
             def goes_on(pause: float) -> bool:
                 is_on = wait(pause)
@@ -202,12 +201,7 @@ class SshRun(ExitStack):
 
     def stacks(self) -> list[dict[str, Any]]:
         """As for `Provider.stacks`."""
-        (node := self._nodes[0]).sync()
-        record: Any = node.record
-        if not (node.is_alive and record and record.get("socket")):
-            raise GlaunchError(f"run {self._run.id} has no workers on {node.host} now.")
-        answer = node.connection.ask("ask_launcher", b"stacks\n", socket=record["socket"])["answer"]
-        return list(json.loads(answer or "[]"))
+        return self._nodes[0].stacks()
 
     def remove(self) -> bool:
         """Remove the run's files from the hosts, if it has ended and all that it made is here. True if so."""
@@ -291,7 +285,7 @@ class SshRun(ExitStack):
 
 
 @contextmanager
-def _not_suspended(is_needed: bool) -> Iterator[None]:
+def not_suspended(is_needed: bool) -> Iterator[None]:
     """The hosts would take the silence for a lost link, and end the job."""
 
     def refuse(number: int, frame: object) -> None:

@@ -1,4 +1,4 @@
-"""Reading the small files that users write: the official CLI's config, and a job's request."""
+"""Reading the small YAML and JSON files that users write for a provider."""
 
 import io
 import json
@@ -31,7 +31,8 @@ def read_yaml(path: str, content: str, *, keep_text: bool = False) -> Any:
         ) from None
 
 
-def read_request(path: str) -> dict[str, Any]:
+def read_table(path: str, complaint: str) -> dict[str, Any]:
+    """`complaint` follows the path, if the file holds something else."""
     content = read_utf8(path)
     try:
         found = (
@@ -44,7 +45,7 @@ def read_request(path: str) -> dict[str, Any]:
     except (ValueError, TypeError, RecursionError):
         found = None
     if not isinstance(found, dict):
-        raise glaunch.UsageError(f"{path} holds no request. It needs a table with name, command and jobSpec.")
+        raise glaunch.UsageError(f"{path} {complaint}")
     return found
 
 

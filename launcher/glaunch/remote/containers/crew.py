@@ -1,0 +1,200 @@
+"""Staying in touch with a job's containers as they come and go, until the job is over."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from glaunch import messages
+from glaunch.errors import GlaunchError, ServiceError
+from glaunch.remote.containers.layout import SOCKET
+from glaunch.remote.containers.node import ContainerNode
+from glaunch.remote.containers.rescue import Rescue
+from glaunch.remote.scheduler.model import JobState, NodeState, SchedulerJob
+from glaunch.remote.scheduler.watcher import JobWatcher
+from glaunch.runs import node_records, node_status
+from glaunch.runs.run import Run, stored
+from glaunch.system.file_limit import raise_file_limit
+
+if TYPE_CHECKING:
+    from glaunch.remote.containers.provider import ContainerProvider
+
+_LOST_FOR_GOOD = 300.0
+_TIME_TO_END = 2.0
+"""Nodes that have met end together. One that is still waiting for the others after so long is stopped."""
+
+
+class Crew:
+    def __init__(self, provider: "ContainerProvider", run: Run, job: SchedulerJob) -> None:
+        self._provider, self._run, self._job = provider, run, job
+        self._fewest, self.size = stored(run)["settings"]["nnodes"]
+        self.watcher = JobWatcher(provider, job, is_quiet=True)
+        self.nodes: dict[int, ContainerNode] = {}
+        self.prepare: Callable[[ContainerNode], None] = lambda node: None
+        """Starts a container that waits. Only the client that launched the job does."""
+        self.is_in_charge = False
+        """Whether this process sees to displaced and lost nodes, and to the job's end."""
+        self.is_stopping = False
+        self.problem: GlaunchError | None = None
+        """Why the job had to be stopped."""
+        self._news = threading.Event()
+        self._done: set[str] = set()
+        """The incarnations that have been let go."""
+        self._lost_since: dict[str, float] = {}
+        self._ended_at: float | None = None
+        self._complaint = ""
+        raise_file_limit(0, 4 * self.size)
+
+    @property
+    def state(self) -> JobState:
+        assert self.watcher.state is not None
+        return self.watcher.state
+
+    @property
+    def elsewhere(self) -> list[str]:
+        """What a job writes there is lost with its container."""
+        return sorted({"/tmp", *(node.about["home"] for node in self.nodes.values() if "home" in node.about)})
+
+    def look(self) -> JobState:
+        """Ask the scheduler once, and connect to nothing yet."""
+        self.watcher.state = self._provider.describe(self._job)
+        self._update_nodes()
+        return self.state
+
+    def goes_on(self, pause: float) -> bool:
+        """Wait up to `pause` for news, and say whether more may come."""
+        self._news.wait(pause)
+        self._news.clear()
+        if any(node.lost_at for node in self.nodes.values()):
+            self.watcher.pace.hurry()
+        self._ask_scheduler()
+        if not self.watcher.state:
+            return True
+        self._update_nodes()
+        for node in list(self.nodes.values()):
+            self._see_to(node)
+        if self.is_in_charge:
+            self._judge()
+        if any(node.is_busy or node.state == "displaced" for node in self.nodes.values()):
+            return True
+        return not (self.is_stopping or self.state.phase.has_ended or self._has_ended_node())
+
+    def stop(self) -> None:
+        self.is_stopping = True
+        for node in self.nodes.values():
+            node.is_to_stop = True
+
+    def release(self, node: ContainerNode) -> None:
+        with suppress(GlaunchError):
+            if not (node.lost_at or node.problem):
+                node.connection.ask("tell_holder", word="release")
+        self._let_go(node)
+
+    def halt(self) -> None:
+        """End the threads. The nodes can still be asked."""
+        for node in self.nodes.values():
+            node.halt()
+
+    def close(self) -> None:
+        for node in list(self.nodes.values()):
+            self._let_go(node)
+
+    def _ask_scheduler(self) -> None:
+        """Links that are open outlast an expired login and an outage, and the job with them."""
+        try:
+            self.watcher.look_if_due()
+        except ServiceError as error:
+            if all(node.lost_at or node.problem for node in self.nodes.values()):
+                raise
+            if self._complaint != str(error) and not error.is_transient:
+                messages.warn(str(error))
+            self._complaint = str(error)
+            self.watcher.pace.done(with_news=False)
+
+    def _update_nodes(self) -> None:
+        running = {
+            seen.index: seen for seen in self.state.nodes if seen.shell and seen.incarnation not in self._done
+        }
+        for node in list(self.nodes.values()):
+            is_listed = node.index in running and running[node.index].incarnation == node.incarnation
+            if not is_listed and (node.lost_at or node.problem or node.index in running or not node.about):
+                self._let_go(node)
+        for index, seen in running.items():
+            if index is not None and index not in self.nodes:
+                self.nodes[index] = self._node_for(index, seen)
+        if 0 in running and not self._run.facts.get("volume"):
+            for node in self.nodes.values():
+                node.master = running[0].address
+
+    def _node_for(self, index: int, seen: NodeState) -> ContainerNode:
+        assert seen.shell is not None
+        provider = self._provider
+        shell = replace(seen.shell, folder=self._run.facts["_base"])
+        node = ContainerNode(self._run, index, shell, provider.lease, f"{provider.scratch_folder}/{SOCKET}")
+        node.incarnation, node.is_to_stop = seen.incarnation, self.is_stopping
+        return node
+
+    def _see_to(self, node: ContainerNode) -> None:
+        if node.is_busy:
+            return
+        if node.problem:
+            self._give_up(node.problem)
+        elif node.is_alive is not False:
+            node.tend(self.prepare, self._news)
+        elif node.state == "displaced":
+            if self.is_in_charge and self._run.facts.get("_is_only_copy"):
+                Rescue(self._run, node.index).save(node, self.elsewhere)
+            self._done.add(node.incarnation)
+            (self.release if self.is_in_charge else self._let_go)(node)
+            self.watcher.pace.hurry()
+
+    def _judge(self) -> None:
+        if self.state.problem:
+            self._give_up(GlaunchError(self.state.problem))
+        if self._has_ended_node():
+            self._ended_at = self._ended_at or time.monotonic()
+            for node in self.nodes.values() if time.monotonic() - self._ended_at > _TIME_TO_END else ():
+                node.is_to_stop = node.is_to_stop or not self._is_in_attempt(node.index)
+        elif not self.is_stopping:
+            self._replace_lost()
+
+    def _replace_lost(self) -> None:
+        """A machine that only the scheduler has lost may be training still, so the other nodes must miss it too."""
+        for seen in self.state.nodes:
+            if seen.is_lost and seen.incarnation not in self._done:
+                since = self._lost_since.setdefault(seen.incarnation, time.monotonic())
+                is_missed = any(not self._is_in_attempt(index) for index in self.nodes if index != seen.index)
+                if is_missed or time.monotonic() - since > _LOST_FOR_GOOD:
+                    with suppress(ServiceError):
+                        self._provider.discard(self._job, seen)
+                        self._done.add(seen.incarnation)
+                        self.watcher.pace.hurry()
+
+    def _give_up(self, problem: GlaunchError) -> None:
+        self.problem = self.problem or problem
+        if self.is_in_charge:
+            self.stop()
+        else:
+            raise problem
+
+    def _has_ended_node(self) -> bool:
+        """An elastic job ends only with its first node."""
+        deciding = range(1) if self._fewest < self.size else range(self.size)
+        for index in deciding:
+            if node := self.nodes.get(index):
+                if node.state == "ended" and node.is_alive is False:
+                    return True
+            elif (node_records.document(f"{self._run.folder}/nodes/{index}") or {}).get("outcome"):
+                return True
+        return False
+
+    def _is_in_attempt(self, index: int) -> bool:
+        kinds = [event["kind"] for event in node_status.events(self._run.folder) if event["node"] == index]
+        return kinds[-1:] in (["start"], ["restart"]) and self.nodes[index].state != "waiting"
+
+    def _let_go(self, node: ContainerNode) -> None:
+        node.halt()
+        node.close()
+        del self.nodes[node.index]

@@ -1,0 +1,300 @@
+"""One run's job in containers: how it stands, ending it, and bringing home what it made."""
+
+import os
+import signal
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from glaunch import messages
+from glaunch.errors import LAUNCHER_FAILED, SIGNAL_BASE, GlaunchError, ServiceError
+from glaunch.remote.containers.crew import Crew
+from glaunch.remote.containers.node import ContainerNode
+from glaunch.remote.containers.rescue import Rescue
+from glaunch.remote.fetched import Fetched
+from glaunch.remote.scheduler.job_run import JobRun
+from glaunch.remote.scheduler.log_copy import LogCopy, copied_logs
+from glaunch.remote.scheduler.log_lines import exit_in, outcome_of_exits
+from glaunch.remote.scheduler.model import JobState
+from glaunch.remote.shell.parallel import on_each, raise_together
+from glaunch.remote.shell.results import Collector
+from glaunch.runs.log_reader import LogChunk, LogReader
+from glaunch.runs.outcome import Outcome, RunState
+from glaunch.runs.run import Run, stored
+from glaunch.runs.stop import stop_timeout
+
+if TYPE_CHECKING:
+    from glaunch.remote.containers.provider import ContainerProvider
+
+_STOPPED = SIGNAL_BASE + signal.SIGTERM
+_QUICK_VISIT, _LONG_VISIT = 20.0, 600.0
+"""How long a visitor may take to start."""
+
+
+class ContainerRun(JobRun):
+    """Its facts: `remote_folder` while anything of the job's may be unfetched, and `volume` if that outlasts it."""
+
+    provider: "ContainerProvider"
+
+    def __init__(self, provider: "ContainerProvider", run: Run) -> None:
+        super().__init__(provider, run)
+        self._stop_timeout = stop_timeout(stored(run)["settings"]["shutdown_timeout"])
+
+    @cached_property
+    def crew(self) -> Crew:
+        return Crew(self.provider, self.run, self.job)
+
+    def status(self) -> RunState:
+        if self.run.is_attached or not self.look_up():
+            return self.run.status if self.run.is_attached else self._status_without_job()
+        with closing(self.crew) as crew:
+            state = crew.look()
+            if state.problem:
+                return self.stop().status
+            if state.phase.has_ended:
+                return self._conclude_alone(_QUICK_VISIT)
+            on_each(list(crew.nodes.values()), ContainerNode.sync)
+        self.run.set_status(state.phase)
+        return state.phase
+
+    def logs(self, ranks: Collection[int] | None, follow: bool) -> Iterator[LogChunk]:
+        run, reader = self.run, LogReader(self.run.folder, ranks)
+        if not run.outcome and self.look_up():
+            with closing(self.crew) as crew:
+                crew.watcher.is_quiet = not follow
+                if not crew.look().phase.has_ended:
+                    for problem in on_each(list(crew.nodes.values()), ContainerNode.sync):
+                        messages.warn(f"{problem} Its logs may be incomplete.")
+                    if follow:
+                        yield from reader.chunks(crew.goes_on)
+                    if not (follow and self._conclude_if_all_seen()):
+                        self._copy_records_of_absent()
+                elif self._conclude_alone(_LONG_VISIT) and (copied := copied_logs(run)) is not None:
+                    yield from self._split(copied, ranks)
+                    return
+        elif (copied := copied_logs(run)) is not None:
+            yield from self._split(copied, ranks)
+            return
+        elif run.facts.get("_partial_logs"):
+            self._copy_records(_LONG_VISIT)
+        yield from reader.chunks(None)
+
+    def stop(self) -> Outcome:
+        """The workers are stopped first, since removing the containers would take their files along."""
+        with closing(self.crew) as crew:
+            crew.is_in_charge = True
+            if crew.look().phase.has_ended:
+                self._conclude_alone(_LONG_VISIT)
+            else:
+                crew.stop()
+                self.await_end()
+                self.run.conclude(outcome := self.wind_up(fetches=bool(self.run.facts.get("_is_only_copy"))))
+                if crew.problem and not outcome.failure:
+                    messages.error(str(crew.problem))
+        assert self.run.outcome is not None
+        return self.run.outcome
+
+    def give_up(self) -> None:
+        """For a job that is not listed. If its request is yet carried out, its deadline ends it."""
+        self.run.conclude(
+            Outcome(run_id=self.run.id, status=RunState.STOPPED, exit_code=_STOPPED, attempts=0)
+        )
+
+    def fetch(self, globs: Sequence[str]) -> Fetched | None:
+        run = self.run
+        if not (run.facts.get("remote_folder") and self.look_up()):
+            return None
+        with closing(self.crew) as crew:
+            has_ended = crew.look().phase.has_ended
+            if has_ended and not (run.outcome or run.is_attached):
+                self._conclude_alone(_LONG_VISIT)
+                messages.note(f"run {run.id} {run.status}")
+            if run.is_attached or (crew.nodes and not run.outcome):
+                return self._collector(list(crew.nodes.values())).fetch(globs)
+            if run.facts.get("volume") and not crew.nodes:
+                return self._fetch_from_volume(globs, may_remove=bool(run.outcome))
+            if not (crew.nodes or self._rescued()):
+                raise self._nothing_to_fetch()
+            return self._empty_containers(globs)
+
+    def await_end(self) -> None:
+        deadline = time.monotonic() + self._stop_timeout
+        while self.crew.goes_on(0.1):
+            self.check_deadline(deadline)
+
+    def check_deadline(self, deadline: float) -> None:
+        if time.monotonic() > deadline:
+            raise GlaunchError(
+                f"{self.crew.watcher.title} was told to stop, but has not ended in {self._stop_timeout:g} s."
+            )
+
+    def wind_up(self, *, fetches: bool) -> Outcome:
+        """Once the crew has seen the end. The job is removed, unless it holds the only copy of something."""
+        crew, run = self.crew, self.run
+        crew.halt()
+        is_whole = len(crew.nodes) == crew.size and not any(node.problem for node in crew.nodes.values())
+        if fetches and (crew.nodes or self._rescued()):
+            self._empty_containers(()).report()
+        else:
+            self._remove_job()
+        if run.facts.get("volume") and run.facts.get("remote_folder") and not is_whole:
+            try:
+                if fetches:
+                    self._fetch_from_volume((), may_remove=True).report()
+                else:
+                    self._copy_records(_QUICK_VISIT)
+            except GlaunchError as error:
+                messages.warn(str(error))
+        if fetches and (place := run.facts.get("remote_folder")):
+            messages.note(f"the rest stays in {place}. Get it with: glaunch fetch {run.id} '*'")
+        return self._outcome(crew.state)
+
+    def _empty_containers(self, globs: Sequence[str]) -> Fetched:
+        crew, run = self.crew, self.run
+        reachable = [node for node in crew.nodes.values() if not node.problem]
+        rescued = [rescue.as_node() for rescue in self._rescued()]
+        with ExitStack() as stack:
+            for node in rescued:
+                stack.callback(node.close)
+            collector = self._collector([*reachable, *rescued])
+            fetched = collector.fetch(globs)
+            is_emptied = bool(run.facts.get("volume")) and len(reachable) == crew.size and collector.remove()
+        if not run.facts.get("volume") and not fetched.is_complete:
+            messages.warn(f"the job's containers keep its files for {2 * self.provider.lease:g} s more.")
+            return fetched
+        self._remove_job()
+        for index in range(crew.size):
+            Rescue(run, index).discard()
+        if is_emptied or not run.facts.get("volume"):
+            run.remember(remote_folder=None)
+        return fetched
+
+    def _fetch_from_volume(self, globs: Sequence[str], *, may_remove: bool) -> Fetched:
+        with self.visit(_LONG_VISIT) as nodes:
+            collector = Collector(self.run, nodes, ())
+            fetched = collector.fetch(globs)
+            if may_remove and collector.remove():
+                self.run.remember(remote_folder=None)
+            return fetched
+
+    def _nothing_to_fetch(self) -> GlaunchError:
+        if not self.run.outcome:
+            return GlaunchError(
+                f"run {self.run.id} has no container that runs. Try again once it has started."
+            )
+        self.run.remember(remote_folder=None)
+        return GlaunchError(
+            f"the containers of run {self.run.id} have gone, and it had no volume for its files."
+        )
+
+    def _collector(self, nodes: Sequence[ContainerNode]) -> Collector:
+        on_each(nodes, lambda node: node.connection)  # Each says where its home is.
+        has_volume = bool(self.run.facts.get("volume"))
+        return Collector(
+            self.run, nodes, self.crew.elsewhere, lambda path: os.path.isabs(path) or not has_volume
+        )
+
+    def _rescued(self) -> list[Rescue]:
+        """Of nodes that have not been given them back."""
+        holding = {index for index, node in self.crew.nodes.items() if node.about.get("has_code")}
+        rescues = [Rescue(self.run, index) for index in range(self.nodes) if index not in holding]
+        return [rescue for rescue in rescues if rescue.exists]
+
+    @contextmanager
+    def visit(self, timeout: float) -> Iterator[list[ContainerNode]]:
+        """Every node's folder on the volume, through one small container."""
+        with self.provider.visitor(self.job, timeout) as shell, ExitStack() as stack:
+            shell = replace(shell, folder=self.run.facts["_base"])
+            nodes = [
+                ContainerNode(self.run, index, shell, self.provider.lease) for index in range(self.nodes)
+            ]
+            for node in nodes:
+                stack.callback(node.close)
+            yield nodes
+
+    def _copy_records(self, timeout: float) -> None:
+        self.run.remember(_partial_logs=True)
+        with self.visit(timeout) as nodes:
+            raise_together(on_each(nodes, ContainerNode.sync))
+            self.run.remember(_partial_logs=any(node.copy.problem for node in nodes))
+
+    def _copy_records_of_absent(self) -> None:
+        """While the job waits for its containers, or has just lost them."""
+        if self.crew.state.phase.has_ended:
+            self._conclude_alone(_LONG_VISIT)
+        elif self.run.facts.get("volume") and not self.crew.nodes and not self.crew.state.nodes:
+            with suppress(GlaunchError):
+                self._copy_records(_QUICK_VISIT)
+
+    def _conclude_if_all_seen(self) -> bool:
+        """An attached job's containers still hold its results."""
+        crew = self.crew
+        if not (stored(self.run)["settings"]["detach"] and len(crew.nodes) == crew.size):
+            return False
+        self._remove_job()
+        self.run.conclude(self._outcome(crew.state))
+        return True
+
+    def _conclude_alone(self, timeout: float) -> RunState:
+        """For a job that has ended with no client there."""
+        run, state = self.run, self.crew.state
+        if run.facts.get("volume") and run.facts.get("remote_folder"):
+            try:
+                self._copy_records(timeout)
+            except GlaunchError as error:
+                if not any(exit_in(node.last_words) for node in state.nodes):
+                    raise
+                messages.warn(f"{error} The logs of run {run.id} are still only on its volume.")
+        elif stored(run)["settings"]["detach"]:
+            self._copy_container_logs(state)
+        if not (run.facts.get("volume") or self._rescued()):
+            run.remember(remote_folder=None)
+        run.conclude(self._outcome(state), state.ended)
+        with suppress(ServiceError):
+            self.provider.cancel(self.job)
+        return run.status
+
+    def _copy_container_logs(self, state: JobState) -> None:
+        copy = LogCopy(self.run, stored(self.run)["settings"]["log_size"])
+        for node in state.nodes:
+            if node.last_words:
+                copy.add(node.index, self.provider.read_log(self.job, node, None, 0).lines)
+        copy.close(is_whole=True)
+
+    def _split(
+        self, copied: Iterator[tuple[int | None, list[str]]], ranks: Collection[int] | None
+    ) -> Iterator[LogChunk]:
+        splitter = self.splitter(ranks)
+        return (chunk for node, lines in copied for chunk in splitter.chunks(node, lines))
+
+    def _remove_job(self) -> None:
+        crew = self.crew
+        nodes = list(crew.nodes.values())
+        # Removed first, so that no container is replaced.
+        self.provider.cancel(self.job)
+        on_each(
+            nodes, lambda node: None if node.problem else node.connection.ask("tell_holder", word="release")
+        )
+        crew.close()
+        self.provider.await_removal(self.job)
+
+    def _outcome(self, state: JobState) -> Outcome:
+        run, crew = self.run, self.crew
+        exits = list(filter(None, (exit_in(node.last_words) for node in state.nodes)))
+        own = run.outcome_of_nodes() or outcome_of_exits(run.id, exits)
+        if crew.problem and not (own and own.status != RunState.STOPPED):
+            return Outcome(run_id=run.id, status=RunState.FAILED, exit_code=LAUNCHER_FAILED, attempts=0)
+        if own:
+            return own
+        if not crew.is_stopping:
+            messages.warn(
+                f"{crew.watcher.title} {state.summary if state.phase.has_ended else 'ended without an outcome'}."
+            )
+        if crew.is_stopping or state.phase in (RunState.LOST, RunState.STOPPED):
+            return Outcome(run_id=run.id, status=RunState.STOPPED, exit_code=_STOPPED, attempts=0)
+        return Outcome(
+            run_id=run.id, status=RunState.FAILED, exit_code=state.exit_code or LAUNCHER_FAILED, attempts=0
+        )

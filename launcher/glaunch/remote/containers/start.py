@@ -1,0 +1,27 @@
+"""A container's first code: it unpacks glaunch from the files beside it, and becomes the holder.
+
+It is sent as a file. Even a Python that is too old for glaunch must be able to parse it and say so.
+"""
+
+import glob
+import io
+import os
+import sys
+import tarfile
+import zipfile
+from importlib import import_module
+
+if __name__ == "__main__":
+    if tuple(sys.version_info[:2]) < (3, 10):
+        sys.stderr.write("glaunch needs Python 3.10 or newer, and " + sys.executable + " is older.\n")
+        sys.exit(125)
+    joined = io.BytesIO()
+    for path in sorted(glob.glob(os.path.dirname(__file__) + "/piece-*")):
+        with open(path, "rb") as piece:
+            joined.write(piece.read())
+    parcel, scratch = zipfile.ZipFile(joined), sys.argv[1]
+    with tarfile.open(fileobj=io.BytesIO(parcel.read("runtime.tar.gz"))) as archive:
+        archive.extraction_filter = lambda entry, path: entry
+        archive.extractall(scratch + "/runtime")
+    sys.path[:1] = [scratch + "/runtime/lib", scratch + "/runtime/deps"]
+    sys.exit(import_module("glaunch.remote.containers.holder").hold(parcel, scratch))

@@ -1,0 +1,178 @@
+"""Run the job on Kubernetes, as plain objects that the user's `kubectl` makes."""
+
+import base64
+import json
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import glaunch
+from glaunch import JobState, SchedulerJob
+from glaunch_plugins.k8s.checks import checks
+from glaunch_plugins.k8s.kubectl import Kubectl
+from glaunch_plugins.k8s.manifests import VOLUME, manifests, visitor_job, visitor_pod
+from glaunch_plugins.k8s.settings import Settings
+from glaunch_plugins.k8s.states import state_of, warnings_of
+
+_REMOVAL_TIMEOUT = 15
+
+
+class KubernetesProvider(glaunch.ContainerProvider):
+    name, title, id_fact = "k8s", "Kubernetes", "k8s_job"
+    is_free = True
+    poll, slowdown = 0.2, 25
+    volume_advice = "Name a PersistentVolumeClaim with --set k8s.pvc=NAME"
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.lease, self.keeps_results = glaunch.parse_duration(settings.lease), settings.keeps_results
+        self._visitor: dict[str, Any] | None = None
+        self._uid = ""
+        self._starts: dict[str, float] = {}
+        """For each `startTime` of the Job, the last moment here that was before it."""
+        self._looked_at = time.monotonic()
+
+    def node_setup(self, launch: glaunch.Launch) -> glaunch.NodeSetup:
+        pvc = self._settings.pvc
+        return glaunch.NodeSetup(
+            shares_files=False,
+            python=self._settings.python,
+            store=pvc and f"pvc/{pvc}",
+            mount=pvc and VOLUME,
+            slots=self._settings.gpus,
+        )
+
+    def build(self, launch: glaunch.Launch, spec: glaunch.NodeSpec) -> Mapping[str, Any]:
+        objects = manifests(launch.job, spec, self._settings)
+        pod = objects[0]["spec"]["template"]
+        if not pod["spec"]["containers"][0].get("image"):
+            raise glaunch.UsageError(
+                "--on k8s needs an image with Python and your libraries: --set k8s.image=IMAGE"
+            )
+        self._visitor = visitor_pod(pod) if self._settings.pvc else None
+        return {
+            "context": self._settings.context,
+            "namespace": self._settings.namespace,
+            "manifests": objects,
+        }
+
+    def locate(self) -> Mapping[str, Any]:
+        """So that a later `kubectl config use-context` does not lose the job."""
+        settings = self._settings
+        place = {"context": settings.context, "namespace": settings.namespace}
+        if not all(place.values()):
+            # Inside a pod there is no context, and kubectl knows the way by itself.
+            fields = '--output=jsonpath={.current-context}{"\\n"}{.contexts[0].context.namespace}'
+            context, _, namespace = (
+                Kubectl(place).run("config", "view", "--minify", fields).stdout.partition("\n")
+            )
+            place = {"context": settings.context or context or None}
+            place["namespace"] = settings.namespace or namespace or (context and "default") or None
+        files = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
+        kubeconfig = os.pathsep.join(map(os.path.abspath, filter(None, files.split(os.pathsep))))
+        return {**place, "_kubeconfig": kubeconfig, "_visitor": self._visitor}
+
+    def create(self, job: SchedulerJob, request: Mapping[str, Any]) -> str:
+        # The name is the run's own, so one that exists was made by a try whose answer was lost.
+        words = ("create", "--filename=-", "--output=jsonpath={.metadata.uid}")
+        self._uid = Kubectl(job.facts).call(*words, send=request["manifests"][0], harmless="(AlreadyExists)")
+        return job.name
+
+    def furnish(self, job: SchedulerJob, request: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+        kubectl = Kubectl(job.facts)
+        uid = self._uid or kubectl.call("get", "job", job.id, "--output=jsonpath={.metadata.uid}")
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job.id, "uid": uid}
+        items = []
+        for item in reversed(request["manifests"][1:]):  # The Secrets first, since the pods wait for them.
+            data = {name: base64.b64encode(files[name]).decode() for name in item.get("data", ())}
+            metadata = {**item["metadata"], "ownerReferences": [owner]}
+            items.append({**item, "metadata": metadata, **({"data": data} if data else {})})
+        listed = {"apiVersion": "v1", "kind": "List", "items": items}
+        kubectl.call("create", "--filename=-", "--validate=false", send=listed, harmless="(AlreadyExists)")
+
+    def find(self, job: SchedulerJob) -> Sequence[str]:
+        found = Kubectl(job.facts).call("get", "job", job.name, "--ignore-not-found", "--output=name")
+        return [job.name] if found.strip() else []
+
+    def describe(self, job: SchedulerJob) -> JobState:
+        asked_at = time.monotonic()
+        state = state_of(Kubectl(job.facts), job.name, self._settings.python)
+        self._starts.setdefault(_start_time(state), self._looked_at)
+        self._looked_at = asked_at
+        return state
+
+    def warnings(self, job: SchedulerJob, state: JobState) -> Iterable[str]:
+        return warnings_of(state)
+
+    def set_deadline(self, job: SchedulerJob, state: JobState | None, seconds: float | None) -> None:
+        """Kubernetes counts from the Job's start, which a queue resets."""
+        start = state and _start_time(state)
+        elapsed = time.monotonic() - self._starts[start] if start else 0
+        patch = {"spec": {"activeDeadlineSeconds": seconds and math.ceil(elapsed + seconds)}}
+        Kubectl(job.facts).call("patch", "job", job.name, "--type=merge", f"--patch={json.dumps(patch)}")
+
+    def cancel(self, job: SchedulerJob) -> None:
+        Kubectl(job.facts).call("delete", "job", job.name, "--ignore-not-found", "--wait=false")
+
+    def discard(self, job: SchedulerJob, node: glaunch.NodeState) -> None:
+        """The Job would wait for ever to hear from the pod's machine. Without its finalizer, the pod is no failure."""
+        kubectl, patch = Kubectl(job.facts), '--patch={"metadata":{"finalizers":null}}'
+        kubectl.call("patch", "pod", node.name, "--type=merge", patch, harmless="(NotFound)")
+        kubectl.call(
+            "delete", "pod", node.name, "--force", "--grace-period=0", "--wait=false", "--ignore-not-found"
+        )
+
+    def await_removal(self, job: SchedulerJob) -> None:
+        kubectl, deadline = Kubectl(job.facts), time.monotonic() + _REMOVAL_TIMEOUT
+        with suppress(glaunch.ServiceError):
+            while (pods := state_of(kubectl, job.name, "").nodes) and time.monotonic() < deadline:
+                for pod in pods:
+                    if pod.is_lost:
+                        self.discard(job, pod)
+                time.sleep(self.poll)
+
+    @contextmanager
+    def visitor(self, job: SchedulerJob, timeout: float) -> Iterator[glaunch.Shell]:
+        kubectl, deadline = Kubectl(job.facts), time.monotonic() + timeout
+        own = SchedulerJob(name=f"glaunch-visit-{os.urandom(4).hex()}", facts=job.facts)
+        try:
+            kubectl.call("create", "--filename=-", send=visitor_job(own.name, job.facts["_visitor"]))
+            while True:
+                state = state_of(kubectl, own.name, self._settings.python)
+                if shells := [pod.shell for pod in state.nodes if pod.shell]:
+                    break
+                if state.problem or state.phase.has_ended or time.monotonic() > deadline:
+                    why = state.problem or f"it {state.summary or f'has not started in {timeout:g} s'}."
+                    raise glaunch.GlaunchError(f"cannot start a pod that reads {job.facts['volume']}: {why}")
+                time.sleep(self.poll)
+            yield shells[0]
+        finally:
+            with suppress(glaunch.ServiceError):
+                self.cancel(own)
+                self.await_removal(own)
+
+    def read_log(
+        self, job: SchedulerJob, node: glaunch.NodeState, cursor: Any, since: float
+    ) -> glaunch.LogPage:
+        said = Kubectl(job.facts).call("logs", node.name, "--container=glaunch", harmless="(NotFound)")
+        return glaunch.LogPage(said.removesuffix("\n").split("\n"), None)
+
+    def check(self, launch: glaunch.Launch) -> Iterator[glaunch.Check]:
+        return checks(Kubectl(place := self.locate()), place, self._settings)
+
+
+def _start_time(state: JobState) -> str:
+    return str(state.raw[0]["status"].get("startTime", "")) if state.raw[0] else ""
+
+
+@glaunch.hookimpl
+def glaunch_settings() -> type:
+    return Settings
+
+
+@glaunch.hookimpl
+def glaunch_provider(settings: Settings) -> glaunch.Provider:
+    return KubernetesProvider(settings)

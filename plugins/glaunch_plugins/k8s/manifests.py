@@ -1,0 +1,194 @@
+"""The objects of a job: an Indexed Job, and the Service and Secrets that it owns."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import glaunch
+from glaunch_plugins.k8s.settings import Settings
+from glaunch_plugins.k8s.template import with_template
+
+LABEL = "glaunch/job"
+INDEX = "batch.kubernetes.io/job-completion-index"
+VOLUME = "/glaunch/volume"
+_KIT = glaunch.ContainerProvider
+_RESCUE_TIME = 60
+"""Beyond the workers' own time, for the client to copy a pod's files."""
+_ATTACHED_TTL, _DETACHED_TTL = 30, 7 * 86400
+# It lives for as long as any other process does, and a minute more.
+_VISIT = """import os, time
+until = time.monotonic() + 60
+while time.monotonic() < until:
+    time.sleep(1)
+    if sum(name.isdigit() for name in os.listdir("/proc")) > 1:
+        until = time.monotonic() + 60
+"""
+_VISITOR_KEEPS = ("nodeSelector", "tolerations", "securityContext", "imagePullSecrets", "serviceAccountName")
+
+
+def manifests(job: glaunch.Job, spec: glaunch.NodeSpec, settings: Settings) -> list[dict[str, Any]]:
+    """The Secrets have masks for their data."""
+    name, nodes, gang = spec.name, spec.nodes[1], settings.scheduler == "volcano"
+    pieces = [file for file in spec.files if file != "start.py"]
+    secrets = [
+        {
+            **_head("v1", "Secret", f"{name}-{number}", name),
+            "immutable": True,
+            "data": dict.fromkeys([piece, "start.py"][: 1 if number else 2], "***"),
+        }
+        for number, piece in enumerate(pieces)
+    ]
+    pod = _pod(job, spec, settings, [secret["metadata"]["name"] for secret in secrets])
+    batch = _head("batch/v1", "Job", name, name)
+    if gang:
+        volcano = {"group-min-member": str(spec.nodes[0]), **_given({"queue-name": settings.queue})}
+        batch["metadata"]["annotations"] = {
+            f"scheduling.volcano.sh/{key}": value for key, value in volcano.items()
+        }
+        pod["metadata"]["annotations"] |= batch["metadata"]["annotations"]
+    elif settings.queue:
+        batch["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = settings.queue
+    rules = [
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
+        _on_codes("Ignore", [_KIT.replace_code]),
+        _on_codes("FailJob", list(_KIT.give_up_codes)),
+    ]
+    batch["spec"] = {
+        "completionMode": "Indexed",
+        "completions": nodes,
+        "parallelism": nodes,
+        "backoffLimitPerIndex": 0,  # glaunch restarts workers itself. With backoffLimit, one failure deletes all logs.
+        "podFailurePolicy": {"rules": rules},
+        "activeDeadlineSeconds": math.ceil(glaunch.parse_duration(settings.lease)),
+        "ttlSecondsAfterFinished": _DETACHED_TTL if job.detach else _ATTACHED_TTL,
+        # So that it does not run before Kueue has admitted it, also where Kueue is missing.
+        **_given({"suspend": bool(settings.queue and not gang)}),
+        "template": with_template(pod, settings.pod_template),
+    }
+    ports = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {LABEL: name}}
+    return [batch, {**_head("v1", "Service", name, name), "spec": ports}, *secrets]
+
+
+def visitor_pod(pod: Mapping[str, Any]) -> dict[str, Any]:
+    """The spec of a pod that has the job's image, user and volume, and asks for next to nothing."""
+    own = pod["spec"]["containers"][0]
+    container = {
+        **{key: own[key] for key in ("name", "image", "imagePullPolicy", "securityContext") if key in own},
+        "command": [own["command"][0], "-c", _VISIT],
+        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
+        "resources": {
+            "requests": {"cpu": "10m", "memory": "64Mi"},
+            "limits": {"cpu": "1", "memory": "512Mi"},
+        },
+        "volumeMounts": [mount for mount in own["volumeMounts"] if mount["mountPath"] == VOLUME],
+    }
+    volumes = [
+        volume for volume in pod["spec"]["volumes"] if volume["name"] == container["volumeMounts"][0]["name"]
+    ]
+    kept = {
+        key: pod["spec"][key]
+        for key in (*_VISITOR_KEEPS, "automountServiceAccountToken")
+        if key in pod["spec"]
+    }
+    ending = {"restartPolicy": "Never", "terminationGracePeriodSeconds": 0}
+    return {**kept, **ending, "containers": [container], "volumes": volumes}
+
+
+def visitor_job(name: str, pod: Mapping[str, Any]) -> dict[str, Any]:
+    template = {"metadata": _pod_metadata(name), "spec": pod}
+    limits = {"backoffLimit": 0, "activeDeadlineSeconds": 86400, "ttlSecondsAfterFinished": 0}
+    return {**_head("batch/v1", "Job", name, name), "spec": {**limits, "template": template}}
+
+
+def _pod(job: glaunch.Job, spec: glaunch.NodeSpec, settings: Settings, secrets: list[str]) -> dict[str, Any]:
+    name, is_root = spec.name, settings.user == 0
+    volumes, mounts = _volumes(settings, secrets)
+    rdma, _, count = (settings.rdma or "").partition("=")
+    limits = _given(
+        {"memory": settings.memory, settings.gpu_resource: settings.gpus, rdma: rdma and (count or 1)}
+    )
+    env: dict[str, dict[str, Any]] = {
+        "RANK": {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}},
+        "GLAUNCH_OWN_ADDR": {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        "MASTER_ADDR": {"value": f"{name}-0.{name}"},
+        "GLAUNCH_LAST_WORDS": {"value": "/dev/termination-log"},
+        "GLAUNCH_CONTROL_PLANE": {"value": "$(KUBERNETES_SERVICE_HOST):$(KUBERNETES_SERVICE_PORT)"},
+    }
+    if not (settings.gpus or settings.pod_template):
+        env["NVIDIA_VISIBLE_DEVICES"] = {"value": "void"}  # A CUDA image would see all of its machine's GPUs.
+    restricted = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    container = {
+        "name": "glaunch",
+        "image": settings.image,
+        "command": [word.replace("$", "$$") for word in spec.argv],
+        "env": [{"name": key, **value} for key, value in env.items()],
+        "resources": {
+            "requests": _given({"cpu": settings.cpu}),
+            "limits": limits | _given({"cpu": settings.cpu}),
+        },
+        "securityContext": {"capabilities": {"add": ["IPC_LOCK"] if rdma else []}} if is_root else restricted,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": mounts,
+    }
+    security = {"seccompProfile": {"type": "RuntimeDefault"}, "runAsNonRoot": not is_root}
+    security |= {} if settings.user is None else {"runAsUser": settings.user, "runAsGroup": settings.user}
+    if settings.pvc and settings.user:  # A new volume belongs to root.
+        security |= {"fsGroup": settings.user, "fsGroupChangePolicy": "OnRootMismatch"}
+    choices = {
+        "nodeSelector": settings.node_selector,
+        "imagePullSecrets": [{"name": secret} for secret in settings.pull_secrets],
+        "schedulerName": settings.scheduler,
+        "priorityClassName": settings.priority_class,
+    }
+    return {
+        "metadata": _pod_metadata(name),
+        "spec": {
+            "restartPolicy": "Never",
+            "subdomain": name,
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "terminationGracePeriodSeconds": math.ceil(job.shutdown_timeout) + _RESCUE_TIME,
+            "securityContext": security,
+            **_given(choices),
+            "containers": [container],
+            "volumes": volumes,
+        },
+    }
+
+
+def _volumes(settings: Settings, secrets: list[str]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    volumes: dict[str, dict[str, Any]] = {
+        "glaunch-files": {"projected": {"sources": [{"secret": {"name": secret}} for secret in secrets]}},
+        "glaunch-scratch": {"emptyDir": {}},
+        "glaunch-shm": {"emptyDir": {"medium": "Memory", **_given({"sizeLimit": settings.shm})}},
+    }
+    paths = (_KIT.files_folder, _KIT.scratch_folder, "/dev/shm")
+    mounts = [{"name": name, "mountPath": path} for name, path in zip(volumes, paths, strict=True)]
+    names: dict[str, str] = {}  # A pod that lists one claim twice never starts.
+    for source, path in [*([(settings.pvc, VOLUME)] if settings.pvc else []), *settings.volumes.items()]:
+        kind, _, own = source.rpartition("/")
+        volumes[names.setdefault(source, f"glaunch-{len(names)}")] = {
+            "": {"persistentVolumeClaim": {"claimName": own}},
+            "secret": {"secret": {"secretName": own}},
+            "configmap": {"configMap": {"name": own}},
+        }[kind]
+        mounts.append({"name": names[source], "mountPath": path})
+    return [{"name": name, **volume} for name, volume in volumes.items()], mounts
+
+
+def _pod_metadata(name: str) -> dict[str, Any]:
+    # A mesh's sidecar would stand between the ranks, and outlive them.
+    return {"labels": {LABEL: name}, "annotations": {"sidecar.istio.io/inject": "false"}}
+
+
+def _head(version: str, kind: str, name: str, job: str) -> dict[str, Any]:
+    labels = {LABEL: job, "app.kubernetes.io/managed-by": "glaunch"}
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}}
+
+
+def _on_codes(action: str, codes: list[int]) -> dict[str, Any]:
+    return {"action": action, "onExitCodes": {"containerName": "glaunch", "operator": "In", "values": codes}}
+
+
+def _given(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if value}
