@@ -27,6 +27,7 @@ nav:
       - clusters.md
       - ssh.md
       - slurm.md
+      - kubernetes.md
       - autodl.md
       - aihc.md
   - How to extend glaunch:

@@ -224,7 +224,7 @@ def be_control_plane():
     )
     # Names are cached for as long as kubeadm has them cached, unknown ones too.
     Path("Corefile").write_text(
-        f". {{\ncache 30\nkubernetes cluster.local {{\nttl 30\nkubeconfig {ADMIN} test\n}}\n}}\n"
+        f". {{\ncache 30\nkubernetes cluster.local in-addr.arpa ip6.arpa {{\nttl 30\nkubeconfig {ADMIN} test\n}}\n}}\n"
     )
     daemon("dns", "coredns")
     parts |= {number: start_node(number) for number in "12"}

@@ -68,7 +68,7 @@ class Kubectl:
             return done.stdout
         said = re.sub(
             r'^error: |error when creating "STDIN": ', "", (errors or ["kubectl failed"])[-1]
-        ).rstrip(".")
+        ).rstrip(".?")
         for pattern, advice, may_mend in _REFUSALS:
             if re.search(pattern, done.stderr):
                 raise glaunch.ServiceError(f"kubectl: {said}. {advice}", is_transient=may_mend)

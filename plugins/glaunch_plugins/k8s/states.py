@@ -13,6 +13,7 @@ from glaunch_plugins.k8s.manifests import INDEX, LABEL
 from glaunch_plugins.k8s.settings import QUANTITY
 
 _PASSING_PULL_ERROR = r"toomanyrequests|\b(429|50[0234]) [A-Z]|timeout|EOF|reset by peer|QPS|context canceled"
+_QUICK_START, _SLOW_START = 2, 30
 _UNITS = {
     "m": 1e-3,
     "k": 1e3,
@@ -165,8 +166,12 @@ def _pod_waits(kubectl: Kubectl, pod: Any) -> Iterator[_Wait]:
             yield _Wait(reason, None if may_pass else "Check k8s.image and k8s.pull_secrets.")
         elif waiting.get("reason") == "CreateContainerConfigError" and "timed out" not in _sentence(waiting):
             yield _Wait(_sentence(waiting), "Check [plugins.k8s] and the pod template.")
-    if statuses and _age(pod) > 2:
+    if _age(pod) > _QUICK_START:
         yield from _event_waits(kubectl, pod)
+    if _age(pod) > _SLOW_START:
+        yield _Wait(
+            f"{pod['spec'].get('nodeName') or 'its scheduler'} has not started the pod {pod['metadata']['name']}"
+        )
 
 
 def _event_waits(kubectl: Kubectl, pod: Any) -> Iterator[_Wait]:
@@ -192,7 +197,7 @@ def _events(kubectl: Kubectl, about: Any) -> list[Any]:
 
 
 def _age(pod: Any) -> float:
-    """By two clocks, so only good for sparing a request."""
+    """By two clocks, so it decides only what is said."""
     created = datetime.fromisoformat(pod["metadata"]["creationTimestamp"].replace("Z", "+00:00"))
     return abs(datetime.now().timestamp() - created.timestamp())
 

@@ -22,7 +22,8 @@ _LONGEST_LAST_WORDS = 4000
 class ContainerLog:
     """A slow reader of that output holds up neither the job nor the client."""
 
-    def __init__(self, record: str) -> None:
+    def __init__(self, record: str, index: int) -> None:
+        self._messages = f"{record}/nodes/{index}/{MESSAGES}"
         self._record, self._is_over = record, threading.Event()
         self._thread = threading.Thread(target=self._copy, daemon=True)
 
@@ -34,7 +35,7 @@ class ContainerLog:
         if not self._thread.is_alive():
             messages.note(message)
             return
-        with suppress(OSError), open(f"{self._record}/{MESSAGES}", "a") as file:
+        with suppress(OSError), open(self._messages, "a") as file:
             file.write(f"glaunch: {message}\n")
 
     def finish(self) -> None:

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from glaunch import messages
 from glaunch.errors import GlaunchError, ServiceError
 from glaunch.remote.containers.layout import SOCKET
 from glaunch.remote.containers.node import ContainerNode
@@ -22,6 +21,8 @@ if TYPE_CHECKING:
     from glaunch.remote.containers.provider import ContainerProvider
 
 _LOST_FOR_GOOD = 300.0
+_PASSING_REFUSAL = 20.0
+"""An API server that has just started refuses everyone, until it has read their rights."""
 _TIME_TO_END = 2.0
 """Nodes that have met end together. One that is still waiting for the others after so long is stopped."""
 
@@ -44,7 +45,7 @@ class Crew:
         """The incarnations that have been let go."""
         self._lost_since: dict[str, float] = {}
         self._ended_at: float | None = None
-        self._complaint = ""
+        self._refused_at: float | None = None
         raise_file_limit(0, 4 * self.size)
 
     @property
@@ -86,12 +87,6 @@ class Crew:
         for node in self.nodes.values():
             node.is_to_stop = True
 
-    def release(self, node: ContainerNode) -> None:
-        with suppress(GlaunchError):
-            if not (node.lost_at or node.problem):
-                node.connection.ask("tell_holder", word="release")
-        self._let_go(node)
-
     def halt(self) -> None:
         """End the threads. The nodes can still be asked."""
         for node in self.nodes.values():
@@ -104,13 +99,15 @@ class Crew:
     def _ask_scheduler(self) -> None:
         """Links that are open outlast an expired login and an outage, and the job with them."""
         try:
-            self.watcher.look_if_due()
+            if time.monotonic() >= self.watcher.pace.due and self.watcher.look_if_due():
+                self._refused_at = None
         except ServiceError as error:
-            if all(node.lost_at or node.problem for node in self.nodes.values()):
+            self._refused_at = self._refused_at or time.monotonic()
+            is_lasting = error.is_transient or time.monotonic() - self._refused_at > _PASSING_REFUSAL
+            if is_lasting and all(node.lost_at or node.problem for node in self.nodes.values()):
                 raise
-            if self._complaint != str(error) and not error.is_transient:
-                messages.warn(str(error))
-            self._complaint = str(error)
+            if is_lasting and not error.is_transient:
+                self.watcher.warn_once(str(error))
             self.watcher.pace.done(with_news=False)
 
     def _update_nodes(self) -> None:
@@ -146,8 +143,10 @@ class Crew:
         elif node.state == "displaced":
             if self.is_in_charge and self._run.facts.get("_is_only_copy"):
                 Rescue(self._run, node.index).save(node, self.elsewhere)
+            if self.is_in_charge:
+                node.release()
             self._done.add(node.incarnation)
-            (self.release if self.is_in_charge else self._let_go)(node)
+            self._let_go(node)
             self.watcher.pace.hurry()
 
     def _judge(self) -> None:

@@ -22,7 +22,8 @@ from glaunch.remote.containers.layout import REPLACE_CODE, SOCKET, HolderPlan
 from glaunch.runs import node_records
 
 _TICK = 0.05
-_BETWEEN_PROBES = 5.0
+_BETWEEN_PROBES = 1.0
+_TIME_TO_HANG_UP = 2.0
 _TIME_TO_COME_BACK = 10.0
 """For a client whose link is cut just as the container is taken away."""
 
@@ -53,10 +54,12 @@ class _Holder:
         self._node = f"{self._run}/node-{self._index}"
         self._state, self._code = "waiting", SIGNAL_BASE + signal.SIGTERM
         self._launcher: subprocess.Popen[bytes] | None = None
-        self._log = container_log.ContainerLog(f"{self._node}/record")
+        self._log = container_log.ContainerLog(f"{self._node}/record", self._index)
         self._clients: list[socket.socket] = []
-        self._is_stopping = self._is_released = self._is_abandoned = self._is_displaced = False
-        self._heard_at = self._probed_at = self._attended_at = time.monotonic()
+        self._released_at: float | None = None
+        self._is_stopping = self._is_abandoned = self._is_displaced = False
+        self._heard_at = self._attended_at = time.monotonic()
+        self._probed_at = self._heard_at - _BETWEEN_PROBES
         self._was_control_plane_up = False
 
     def run(self) -> int:
@@ -170,7 +173,7 @@ class _Holder:
         elif word == b"stop":
             self._stop()
         elif word == b"release":
-            self._is_released = True
+            self._released_at = time.monotonic()
 
     def _stop(self) -> None:
         if not (self._is_stopping or self._is_displaced):
@@ -230,8 +233,10 @@ class _Holder:
         plan = self._plan
         if self._state in ("waiting", "running"):
             return False
-        if self._is_released or self._clients:
-            return self._is_released
+        if self._released_at:  # An agent that is killed with the container can hold up its runtime.
+            return not self._clients or time.monotonic() - self._released_at > _TIME_TO_HANG_UP
+        if self._clients:
+            return False
         if not (plan.is_attached and self._launcher):
             return (
                 not plan.is_attached

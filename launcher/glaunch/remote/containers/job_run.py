@@ -140,6 +140,9 @@ class ContainerRun(JobRun):
             self._empty_containers(()).report()
         else:
             self._remove_job()
+            if run.facts["_is_only_copy"] and run.facts["remote_folder"]:
+                messages.warn("the job's containers had gone before its files could be fetched.")
+                run.remember(remote_folder=None)
         if run.facts.get("volume") and run.facts.get("remote_folder") and not is_whole:
             try:
                 if fetches:
@@ -273,12 +276,15 @@ class ContainerRun(JobRun):
     def _remove_job(self) -> None:
         crew = self.crew
         nodes = list(crew.nodes.values())
-        # Removed first, so that no container is replaced.
-        self.provider.cancel(self.job)
-        on_each(
-            nodes, lambda node: None if node.problem else node.connection.ask("tell_holder", word="release")
-        )
-        crew.close()
+        try:
+            self.provider.cancel(self.job)  # First, so that no container is replaced.
+        except ServiceError as error:
+            if len(nodes) < crew.size:
+                raise
+            messages.warn(f"{error} The scheduler will remove {self.job.name} by itself.")
+        finally:
+            on_each(nodes, ContainerNode.release)
+            crew.close()
         self.provider.await_removal(self.job)
 
     def _outcome(self, state: JobState) -> Outcome:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from glaunch import messages
 from glaunch.errors import GlaunchError
@@ -40,6 +41,13 @@ class ContainerNode(ShellNode):
         self.is_busy = True
         threading.Thread(target=self._tend, args=(prepare, news), daemon=True).start()
 
+    def release(self) -> None:
+        """Let the container end. One that does not hear it ends when its lease does."""
+        with suppress(GlaunchError):
+            if not (self.lost_at or self.problem):
+                self.connection.ask("tell_holder", word="release")
+        self.close(is_farewell=True)
+
     def halt(self) -> None:
         if self.is_busy:
             self.abort()
@@ -64,7 +72,10 @@ class ContainerNode(ShellNode):
                     else:
                         self.sync(LONGEST_POLL)
                     self.lost_at, self._has_warned = None, False
-                except LinkError as error:
+                except GlaunchError as error:
+                    # A refusal of one who has been let in before passes, as after a restart of the API server.
+                    if not (isinstance(error, LinkError) or (self.about and self._connection is None)):
+                        raise
                     self._bear(error)
                 news.set()
         except GlaunchError as error:
@@ -73,7 +84,7 @@ class ContainerNode(ShellNode):
             self.is_busy = False
             news.set()
 
-    def _bear(self, error: LinkError) -> None:
+    def _bear(self, error: GlaunchError) -> None:
         self.close()
         self.lost_at = self.lost_at or time.monotonic()
         silence = time.monotonic() - self.lost_at

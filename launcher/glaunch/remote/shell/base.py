@@ -52,7 +52,7 @@ class Shell(ABC):
 
     def explain(self, errors: str) -> str:
         """Why the host cannot be reached, from the command's standard error."""
-        return f"cannot reach {self}: {errors.strip().rpartition(chr(10))[2].rstrip('.') or 'the connection closed'}."
+        return f"cannot reach {self}: {errors.strip().rpartition(chr(10))[2].rstrip('.?') or 'the connection closed'}."
 
     def run(self, script: str, timeout: float = 60) -> subprocess.CompletedProcess[str]:
         """Run shell commands there, without `setup`. Failing to reach the host in time raises `GlaunchError`."""

@@ -5,16 +5,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
 
 from glaunch.errors import GlaunchError
 from glaunch.remote.shell.node import ShellNode
 
+_Node = TypeVar("_Node", bound=ShellNode)
 _MAX_PARALLEL = 64
 _NAMED = 5
 _HALTING_TIMEOUT = 2.0
 
 
-def on_each(nodes: Sequence[ShellNode], action: Callable[[ShellNode], object]) -> list[GlaunchError]:
+def on_each(nodes: Sequence[_Node], action: Callable[[_Node], object]) -> list[GlaunchError]:
     """Gives the errors."""
     with ThreadPoolExecutor(_MAX_PARALLEL) as pool:
         try:

@@ -36,11 +36,15 @@ _MEDDLER = """
 import dataclasses, itertools, json, sys
 import glaunch
 
-def meddled_submit(provider, launch, request, submit=glaunch.SchedulerProvider.submit):
-    meddle(provider)
-    return submit(provider, launch, request)
+def meddled(submit):
+    def meddle_and_submit(provider, launch, request):
+        meddle(provider)
+        return submit(provider, launch, request)
 
-glaunch.SchedulerProvider.submit = meddled_submit
+    return meddle_and_submit
+
+for base in (glaunch.SchedulerProvider, glaunch.ContainerProvider):
+    base.submit = meddled(base.submit)
 
 def glaunch_worker_env():
     return {}

@@ -1,0 +1,121 @@
+"""These tests share one real cluster. Each has a namespace of its own, which it must leave empty."""
+
+import os
+import sys
+import textwrap
+from contextlib import closing
+
+import pytest
+
+from support.kubernetes import IMAGE, Cluster
+from support.project import GLAUNCH, Project, wait_for
+
+_WRAPPER = """\
+#!{python} -S
+import os, subprocess, sys, time
+real, calls = [{kubectl!r}, *sys.argv[1:]], {base!r} + "/calls"
+if {word!r} not in " ".join(real) or ({once} and os.path.exists(calls)):
+    os.execv(real[0], real)
+print(file=open(calls, "a"), flush=True)
+def pass_on(size):
+    child = subprocess.Popen(real, stdout=subprocess.PIPE)
+    while size and (data := child.stdout.read1(size)):
+        size -= sys.stdout.buffer.write(data)
+        sys.stdout.flush()
+    child.kill()
+def stall():
+    open({base!r} + "/project/stalled", "w").close()
+    time.sleep(3)
+"""
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    if not (tools := os.environ.get("GLAUNCH_TEST_KUBERNETES")):
+        pytest.skip("it needs a cluster, and takes minutes: run scripts/test-k8s")
+    with closing(Cluster(tools)) as made:
+        yield made
+
+
+@pytest.fixture
+def namespace(cluster):
+    with closing(cluster.namespace()) as made:
+        yield made
+        print(made.kubectl("get", "nodes,pods,events", "--output=wide"))  # Shown after a failure.
+        made.assert_empty()
+
+
+class KubernetesProject(Project):
+    def __init__(self, base, namespace):
+        super().__init__(base)
+        self._cluster = namespace.cluster
+        self.env |= {
+            "KUBECONFIG": namespace.kubeconfig,
+            "PATH": f"{base}/bin:{self._cluster.bin}:{self.env['PATH']}",
+        }
+        self.write("glaunch.toml", f'on = "k8s"\n[plugins.k8s]\nimage = "{IMAGE}"')
+
+    def start(self, *words, **options):
+        return super().start(*words, program=(*self._cluster.enter, GLAUNCH), **options)
+
+    def watch(self, *words):
+        """Starts a command. `said()` gives what it has printed so far, and `await_text` waits for some."""
+        path = self.base / f"output{len(self._started)}"
+        with open(path, "wb") as file:
+            process = self.start(*words, stdout=file, stderr=file)
+        process.said = path.read_text
+
+        def await_text(text, times=1):
+            wait_for(lambda: process.said().count(text) >= times or process.poll() is not None, text)
+            assert process.said().count(text) >= times, process.said()
+
+        process.await_text = await_text
+        return process
+
+    def wrap_kubectl(self, word, code, *, once=True):
+        """Python code that runs in its place when a call holds `word`. `real` is the real command."""
+        (wrapper := self.base / "bin/kubectl").parent.mkdir(exist_ok=True)
+        wrapper.write_text(
+            _WRAPPER.format(
+                python=sys.executable,
+                kubectl=str(self._cluster.bin / "kubectl"),
+                base=str(self.base),
+                word=word,
+                once=once,
+            )
+            + textwrap.dedent(code)
+        )
+        wrapper.chmod(0o755)
+
+    def vanish(self):
+        """As when this machine loses its power: nothing of it gets to clean up."""
+        victims = self.processes()
+        for signal in ("suspend", "kill"):
+            for process in victims:
+                if process.is_running():
+                    getattr(process, signal)()
+
+
+@pytest.fixture
+def project(tmp_path, namespace):
+    with closing(KubernetesProject(tmp_path, namespace)) as made:
+        yield made
+
+
+@pytest.fixture
+def counter(project):
+    """A job that counts in a checkpoint, and ends well in the attempt that finds one."""
+    return project.script("""
+        path = f"ckpt/rank{RANK}"
+        os.makedirs("ckpt", exist_ok=True)
+        def save(*_):
+            open(path, "a").write("saved ")
+            sys.exit(0)
+        signal.signal(signal.SIGTERM, save)
+        if os.path.exists(path):
+            print("resumed", RANK, "from", open(path).read().split(), flush=True)
+        else:
+            open(path, "w").write("begun ")
+            print("working", RANK, flush=True)
+            linger()
+    """)

@@ -1,0 +1,136 @@
+"""Jobs that run, attached and detached."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from glaunch.testing import SchedulerConformance
+from support.kubernetes import IMAGE
+from support.project import AWKWARD, DEADLINE, ROOT, wait_for
+
+pytest_plugins = ["glaunch.testing"]
+PVC = ("--set", "k8s.pvc=data")
+
+
+class TestConformance(SchedulerConformance):
+    name = "k8s"
+    flags = ("--set", f"k8s.image={IMAGE}", *PVC)
+
+    @pytest.fixture
+    def sandbox(self, sandbox, namespace):
+        namespace.claim()
+        sandbox.env |= {
+            "KUBECONFIG": namespace.kubeconfig,
+            "PATH": f"{namespace.cluster.bin}:{sandbox.env['PATH']}",
+        }
+        sandbox.command = [*namespace.cluster.enter, *sandbox.command]
+        return sandbox
+
+
+def test_two_nodes_train_and_are_profiled(project):
+    shutil.copy(ROOT / "examples/train_ddp.py", project.path)
+    result = project.run("--nnodes", 2, "--profile", "train_ddp.py")
+    assert result.code == 0, result
+    assert {worker["host"][-2:] for worker in project.show()["attempts"][0]["workers"]} == {"-0", "-1"}
+    assert len(project.run("analyze", "last", "--json").json["ranks"]) == 2
+
+
+def test_a_pod_is_fit_for_training_and_words_stay_text(project, namespace):
+    namespace.create("v1", "ConfigMap", "settings", data={"greeting": "hello"})
+    project.write("pod.yaml", "containers: [{env: [{name: FROM_TEMPLATE, value: here}]}]")
+    words = [*AWKWARD, "$(RANK)", "$$", "$$(HOME)"]
+    project.script("""
+        import getpass, shutil
+        getpass.getuser()
+        for folder in (os.path.expanduser("~"), "/tmp"):
+            open(f"{folder}/kept.txt", "w").write(folder)
+        given = [os.environ[name] for name in ("WORD", "FROM_TEMPLATE", "WORLD_SIZE")]
+        shm = shutil.disk_usage("/dev/shm").total == 1 << 30
+        if RANK == 0:
+            print(json.dumps([sys.argv[1:], given, shm, open("/etc/settings/greeting").read()]))
+    """)
+    settings = ("gpus=2", "volumes=configmap/settings=/etc/settings", "pod_template=pod.yaml", "memory=1Gi")
+    result = project.run(
+        *(f"--set=k8s.{one}" for one in settings), "--env", "WORD=$(RANK)$$", "train.py", *words
+    )
+    assert result.json == [words, ["$(RANK)$$", "here", "2"], True, "hello"]
+    assert len(list(project.path.glob("outside.*/**/kept.txt"))) == 2
+
+
+def test_results_past_the_size_limit_do_not_go_with_the_pods(project):
+    project.script("open('big.bin', 'wb').write(bytes(1 << 20))")
+    assert project.run("--fetch-size", "1k", "train.py").code == 0
+    assert (project.path / "big.bin").stat().st_size == 1 << 20
+
+
+def test_results_past_the_size_limit_wait_on_a_volume(project, namespace):
+    volume = namespace.claim()
+    project.script("open('big.bin', 'wb').write(bytes(1 << 20))")
+    assert "the rest stays in pvc/data/" in project.run(*PVC, "--fetch-size", "1k", "train.py").err
+    assert (project.has("big.bin"), namespace.leftovers()) == (False, [])
+    assert project.run("fetch", "last", "*", "--json").json["fetched"]["files"] == ["big.bin"]
+    assert not list(volume.iterdir())
+
+
+def test_a_failure_is_restarted_and_diagnosed_and_in_the_pods_log(project, namespace):
+    project.script("""
+        print("attempt", ATTEMPT, "rank", RANK, flush=True)
+        if RANK == 1:
+            if ATTEMPT: await_mark("go")
+            raise ValueError("bad batch")
+        linger()
+    """)
+    job = project.watch("--nnodes", 2, "--max-restarts", 1, "train.py")
+    job.await_text("attempt 1 rank", 2)
+    wait_for(lambda: "[1 stdout #1] attempt 1 rank 1" in namespace.kubectl("logs", namespace.pod(1)))
+    stacks = project.run("stacks", "--json").json["workers"]
+    assert ["linger" in json.dumps(worker) for worker in stacks] == [True, False]
+    go = f"open('/glaunch/scratch/runs/{project.show()['id']}/project/code/go', 'w')"
+    namespace.kubectl("exec", namespace.pod(1), "--", "python3", "-c", go)
+    assert job.wait(DEADLINE) == 1
+    cause = project.show()["cause"]
+    assert (cause["ranks"], cause["exception"]["message"]) == ([1], "bad batch")
+
+
+@pytest.mark.parametrize("code_size", [3 << 20, 9 << 20], ids=["in Secrets", "through the volume"])
+def test_a_queued_detached_job_starts_alone_and_outlasts_its_pods(project, namespace, code_size):
+    volume = namespace.claim()
+    project.write("data.bin", os.urandom(code_size))
+    project.script("print(os.path.getsize('data.bin')); open(f'out{RANK}', 'w').close(); sys.exit(0)")
+    started = project.run("--detach", "--nnodes", 2, *PVC, "--set", "k8s.queue=team", "train.py")
+    assert "the queue team has not admitted it" in started.err
+    assert (project.show()["status"], project.processes()) == ("pending", [])
+    [job] = namespace.items("jobs")
+    assert "activeDeadlineSeconds" not in job["spec"]
+    name = f"job/{job['metadata']['name']}"
+    namespace.kubectl("patch", name, '--patch={"spec":{"suspend":false}}')  # As Kueue does.
+    namespace.kubectl("wait", "--for=condition=Complete", "--timeout=20s", name)
+    namespace.kubectl("delete", name)
+    del project.env["KUBECONFIG"]
+    assert project.run("logs").lines == [f"[{rank}] {code_size}" for rank in range(2)]
+    assert project.show()["status"] == "succeeded"
+    assert project.run("fetch", "--json").json["fetched"]["files"] == ["out0", "out1"]
+    assert not list(volume.iterdir())
+
+
+def test_a_detached_job_that_keeps_its_own_results_has_its_logs_and_outcome(project, namespace):
+    project.script("print('said', RANK, flush=True); time.sleep(1); sys.exit(3 * RANK)")
+    assert project.run("--detach", "--nnodes", 2, "--set", "k8s.keeps_results=true", "train.py").code == 0
+    namespace.kubectl("wait", "--for=condition=Failed", "--timeout=25s", "jobs", "--all")
+    shown = project.show()
+    assert (shown["status"], shown["exit_code"], shown["failure"]["rank"]) == ("failed", 3, 1)
+    assert project.run("logs", "--rank", 1).out == "said 1\n"
+
+
+def test_an_elastic_job_meets(project):
+    project.script("show('WORLD_SIZE')")
+    assert project.run("--nnodes", "2:3", "train.py").lines == ["3"] * 3
+
+
+def test_doctor_runs_an_all_reduce_and_names_what_is_missing(project):
+    report = project.run("doctor", "--nnodes", 2, "--json").json
+    assert {check["status"] for check in report["checks"] if check["name"] in ("k8s", "all-reduce")} == {"ok"}
+    assert "There is no pvc/data" in project.run("doctor", *PVC).out
+    assert "you may not: create jobs" in project.run("doctor", "--set", "k8s.namespace=default").out

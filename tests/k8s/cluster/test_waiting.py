@@ -1,0 +1,103 @@
+"""Jobs that cannot start, or not yet."""
+
+import signal
+
+import pytest
+
+from support.kubernetes import GPUS
+from support.project import DEADLINE
+
+FROM_SECRET = "containers: [{env: [{name: A, valueFrom: {secretKeyRef: {name: absent, key: a}}}]}]"
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("image=localhost/absent:1", "the image localhost/absent:1 cannot be pulled"),
+        ("image=Not An Image", "Check k8s.image"),
+        ("python=python9", "cannot run python9"),
+        ("pvc=absent", 'persistentvolumeclaim "absent" not found'),
+        ("volumes=secret/absent=/etc/absent", 'secret "absent" not found'),
+        ("pod_template=secret.yaml", 'secret "absent" not found'),
+        ("pod_template=misspelt.yaml", "nodeSelektor"),
+        ("user=0", "violates PodSecurity"),
+        ("namespace=default", "needs the role edit"),
+        ("context=absent", "get-contexts"),
+    ],
+)
+def test_what_cannot_mend_itself_fails_at_once(project, setting, said):
+    project.write("secret.yaml", FROM_SECRET)
+    project.write("misspelt.yaml", "nodeSelektor: {a: b}")
+    result = project.run("--set", f"k8s.{setting}", "--nnodes", 2, project.script())
+    [error] = [
+        line
+        for line in result.err.splitlines()
+        if not line.startswith(("glaunch: the job's", "glaunch: sub"))
+    ]
+    assert (result.code, error.startswith("glaunch: error: "), said in error) == (125, True, True), result
+    shown = project.show()
+    assert (shown["status"], shown["spared"]) == ("failed", None)
+
+
+def test_a_detached_launch_sees_a_bad_image_too(project, namespace):
+    namespace.claim()
+    result = project.run(
+        "--detach", "--set=k8s.pvc=data", "--set=k8s.image=localhost/absent:1", project.script()
+    )
+    assert (result.code, "cannot be pulled" in result.err) == (125, True), result
+
+
+def test_a_volume_that_cannot_be_written_is_named(project, namespace):
+    namespace.claim().chmod(0o755)
+    result = project.run("--set", "k8s.pvc=data", project.script())
+    assert (result.code, "/glaunch/volume" in result.err, "Permission denied" in result.err) == (
+        125,
+        True,
+        True,
+    ), result
+
+
+def test_an_expired_login_is_one_message(project, namespace):
+    env = {"KUBECONFIG": namespace.login("expired")}
+    result = project.run("--set", "k8s.keeps_results=true", project.script(), env=env)
+    assert result.is_one_message(125, "Log in to the cluster again")
+
+
+def test_a_job_over_quota_waits_unless_it_could_never_fit(project, namespace):
+    namespace.create("v1", "ResourceQuota", "gpus", spec={"hard": {"requests.nvidia.com/gpu": "4"}})
+    namespace.kubectl("wait", "--for=jsonpath={.status.used}", "quota/gpus")
+    never = project.run("--nnodes", 2, "--set", "k8s.gpus=3", project.script("print('ran')"))
+    assert (never.code, "could not fit even if it were alone" in never.err) == (125, True), never
+    namespace.occupy("other", 4)
+    job = project.watch("--set", "k8s.gpus=1", "train.py")
+    job.await_text("is waiting: exceeded quota: gpus")
+    namespace.kubectl("delete", "pod/other", "--grace-period=1")
+    assert (job.wait(DEADLINE), job.said().count("exceeded quota")) == (0, 1), job.said()
+
+
+def test_an_unschedulable_job_says_why_outlasts_its_lease_and_can_be_stopped(project, namespace):
+    job = project.watch("--set", f"k8s.gpus={GPUS + 1}", "--set", "k8s.lease=6", project.script())
+    job.await_text("is waiting: 0/2 nodes are available: 2 Insufficient nvidia.com/gpu.")
+    namespace.kubectl(
+        "wait", "--for=jsonpath={.spec.activeDeadlineSeconds}=0", "jobs", "--all", "--timeout=9s", check=False
+    )
+    assert project.show()["status"] == "pending"
+    job.send_signal(signal.SIGINT)
+    assert job.wait(DEADLINE) == 130
+
+
+@pytest.mark.parametrize("detach", [(), ("--detach", "--set=k8s.pvc=data")], ids=["attached", "detached"])
+def test_a_half_placed_job_gives_up(project, namespace, detach):
+    namespace.claim()
+    namespace.occupy("other", 1)
+    result = project.run(
+        *detach, "--nnodes", 2, "--set", f"k8s.gpus={GPUS}", "--join-timeout", 4, project.script()
+    )
+    assert "Insufficient nvidia.com/gpu" in result.err
+    if detach:
+        namespace.kubectl("wait", "--for=condition=Failed", "--timeout=25s", "jobs", "--all")
+        assert {
+            pod["status"]["phase"] for pod in namespace.items("pods") if pod["metadata"]["name"] != "other"
+        } == {"Failed"}
+    shown = project.show()
+    assert (shown["status"], "gave up after 4 s" in shown["error"]) == ("failed", True)
