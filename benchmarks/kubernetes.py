@@ -27,7 +27,15 @@ if dist.get_rank() == 0:
     open(sys.argv[1], "w").write(str(time.time()))
 dist.destroy_process_group()
 """
-CHATTY = f"import time\ntime.sleep(3)\nfor n in range({LINES}): print(n, 'x' * 100); n % 100 or time.sleep(0.008)\n"
+CHATTY = f"""
+import sys, time
+time.sleep(3)
+for number in range({LINES}):
+    print(number, "x" * 100)
+    if number % 100 == 0:
+        time.sleep(float(sys.argv[1]))
+time.sleep(12)
+"""
 
 
 def hand_written(name: str, image: str, nodes: int, command: Sequence[str]) -> dict[str, Any]:
@@ -83,18 +91,19 @@ def start_up(bench: Bench, namespace: Any, volume: Path, image: str) -> None:
     print_row("From the command to the first all-reduce, two nodes", f"{theirs:.1f} s", f"{ours:.1f} s")
 
 
-def output(bench: Bench, namespace: Any, image: str) -> None:
+def output(bench: Bench, namespace: Any, image: str, pause: str, pace: str) -> None:
     def tally(text: str) -> str:
         numbers = [line.split()[0] for line in text.splitlines() if line.endswith(" " + "x" * 100)]
         return f"{LINES - len(set(numbers)):,} lost, {len(numbers) - len(set(numbers)):,} repeated"
 
     namespace.kubectl(
-        "create", "--filename=-", send=hand_written("chatty", image, 1, ["python3", "-c", CHATTY])
+        "create", "--filename=-", send=hand_written("chatty", image, 1, ["python3", "-c", CHATTY, pause])
     )
     namespace.kubectl("wait", "--for=jsonpath={.status.ready}=1", "job/chatty")
     theirs = namespace.kubectl("logs", "--follow", "job/chatty")
-    job = bench.start([*bench.glaunch, bench.script("chatty.py", CHATTY)], subprocess.PIPE)
-    print_row(f"{LINES:,} lines in half a minute", tally(theirs), tally(job.communicate()[0].decode()))
+    namespace.kubectl("delete", "job/chatty")
+    job = bench.start([*bench.glaunch, bench.script("chatty.py", CHATTY), pause], subprocess.PIPE)
+    print_row(f"{LINES:,} lines {pace}", tally(theirs), tally(job.communicate()[0].decode()))
 
 
 def main() -> None:
@@ -116,7 +125,8 @@ def main() -> None:
             environment={**bench.environment, **variables},
         )
         start_up(bench, namespace, namespace.claim(), kubernetes.IMAGE)
-        output(bench, namespace, kubernetes.IMAGE)
+        for pause, pace in (("0", "at once"), ("0.008", "in half a minute")):
+            output(bench, namespace, kubernetes.IMAGE, pause, pace)
 
 
 if __name__ == "__main__":
