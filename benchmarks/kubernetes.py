@@ -28,13 +28,12 @@ if dist.get_rank() == 0:
 dist.destroy_process_group()
 """
 CHATTY = f"""
-import sys, time
+import time
 time.sleep(3)
 for number in range({LINES}):
     print(number, "x" * 100)
     if number % 100 == 0:
-        time.sleep(float(sys.argv[1]))
-time.sleep(12)
+        time.sleep(0.005)
 """
 
 
@@ -91,26 +90,30 @@ def start_up(bench: Bench, namespace: Any, volume: Path, image: str) -> None:
     print_row("From the command to the first all-reduce, two nodes", f"{theirs:.1f} s", f"{ours:.1f} s")
 
 
-def output(bench: Bench, namespace: Any, image: str, pause: str, pace: str) -> None:
+def output(bench: Bench, namespace: Any, image: str) -> None:
     def tally(text: str) -> str:
         numbers = [line.split()[0] for line in text.splitlines() if line.endswith(" " + "x" * 100)]
         return f"{LINES - len(set(numbers)):,} lost, {len(numbers) - len(set(numbers)):,} repeated"
 
+    def printed(*words: str) -> str:
+        return tally(bench.start([*bench.glaunch, *words], subprocess.PIPE).communicate()[0].decode())
+
     namespace.kubectl(
-        "create", "--filename=-", send=hand_written("chatty", image, 1, ["python3", "-c", CHATTY, pause])
+        "create", "--filename=-", send=hand_written("chatty", image, 1, ["python3", "-c", CHATTY])
     )
     namespace.kubectl("wait", "--for=jsonpath={.status.ready}=1", "job/chatty")
-    theirs = namespace.kubectl("logs", "--follow", "job/chatty")
-    namespace.kubectl("delete", "job/chatty")
-    job = bench.start([*bench.glaunch, bench.script("chatty.py", CHATTY), pause], subprocess.PIPE)
-    print_row(f"{LINES:,} lines {pace}", tally(theirs), tally(job.communicate()[0].decode()))
+    followed, afterwards = (
+        tally(namespace.kubectl("logs", *flag, "job/chatty")) for flag in (["--follow"], [])
+    )
+    print_row(f"{LINES:,} lines, followed", followed, printed(bench.script("chatty.py", CHATTY)))
+    print_row("The same, read afterwards", afterwards, printed("logs"))
 
 
 def main() -> None:
     kubernetes = import_module("support.kubernetes")
     tools = subprocess.check_output([ROOT / "scripts/kubernetes-tools"], text=True).strip()
     print(describe_machine())
-    print_header("Measure", "A Job with torchrun, and kubectl logs -f", "glaunch")
+    print_header("Measure", "A Job with torchrun, and kubectl logs", "glaunch")
     with installed() as bench, closing(kubernetes.Cluster(tools)) as cluster:
         namespace = cluster.namespace()
         (project := bench.folder / "project").mkdir()
@@ -125,8 +128,7 @@ def main() -> None:
             environment={**bench.environment, **variables},
         )
         start_up(bench, namespace, namespace.claim(), kubernetes.IMAGE)
-        for pause, pace in (("0", "at once"), ("0.008", "in half a minute")):
-            output(bench, namespace, kubernetes.IMAGE, pause, pace)
+        output(bench, namespace, kubernetes.IMAGE)
 
 
 if __name__ == "__main__":

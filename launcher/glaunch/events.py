@@ -10,7 +10,7 @@ from glaunch.runs.outcome import Outcome
 @dataclass(frozen=True, kw_only=True)
 class Event:
     kind: str
-    """`start`, `failure`, `hang`, `restart` or `end`. Later releases may add others."""
+    """`start`, `failure`, `hang`, `restart`, `finding` or `end`. Later releases may add others."""
     run_id: str
     name: str | None
     host: str
@@ -21,5 +21,7 @@ class Event:
     """In the words that the user is shown."""
     cause: Mapping[str, Any] | None = None
     """Of a `failure` or a `hang`, as in `glaunch show --json`."""
+    finding: Mapping[str, Any] | None = None
+    """Of a `finding`, with the fields of `Finding`."""
     outcome: Outcome | None = None
     """Of the `end`."""

@@ -17,10 +17,16 @@ def _to_stderr(text: str) -> None:
 
 _write: Callable[[str], None] = _to_stderr
 _trace: Callable[[str], None] | None = None
+said_at: float | None = None
 
 
 def wants_colour(fd: int) -> bool:
     return os.isatty(fd) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def uncoloured(message: str) -> str:
+    """Only its label has a colour."""
+    return message.partition("m")[2].replace("\x1b[0m", "", 1) if message.startswith("\x1b[") else message
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
@@ -64,6 +70,11 @@ def warn(message: str) -> None:
 
 def error(message: str) -> None:
     _say("error", message)
+
+
+def writer() -> Callable[[str], None]:
+    """Where messages go now, to use while they are routed elsewhere."""
+    return _write
 
 
 def verbatim(text: str) -> None:
@@ -112,6 +123,17 @@ def routed_to(write: Callable[[str], None]) -> Iterator[None]:
         yield
     finally:
         _write = previous
+
+
+@contextmanager
+def dated(time: float | None) -> Iterator[None]:
+    """What is said in the block was first said at that time, which whoever takes the messages finds in `said_at`."""
+    global said_at
+    said_at = time
+    try:
+        yield
+    finally:
+        said_at = None
 
 
 def format_duration(seconds: float) -> str:

@@ -140,7 +140,7 @@ def refuse_node_rank(launch: Launch) -> None:
 class Provider(ABC):
     """A place to run, chosen by `--on NAME`.
 
-    `status`, `logs`, `stop`, `stacks` and `fetch` are called by later commands, in another process. As given here, they
+    `status` and the methods after it are called by later commands, in another process. As given here, they
     suit a provider whose `submit` runs the workers through `Launch.run_here`.
     """
 
@@ -192,6 +192,16 @@ class Provider(ABC):
         from glaunch.runs.control_client import stacks_of
 
         return stacks_of(run)
+
+    def refresh(self, run: Run) -> None:
+        """Bring the record of a running job up to date, for `glaunch top` and `glaunch profile`."""
+        if not run.is_attached:
+            self.status(run)
+
+    def send_file(self, run: Run, name: str, data: bytes) -> None:
+        """Put a small file into the run's folder as the node of rank 0 sees it, as `glaunch profile` does."""
+        with open(f"{run.folder}/{name}", "wb") as file:
+            file.write(data)
 
     def fetch(self, run: Run, globs: Sequence[str]) -> Fetched | None:
         """Bring the run's results, or those that `globs` name, here. `None` if they were made here."""

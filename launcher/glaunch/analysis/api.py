@@ -53,10 +53,21 @@ class ProfileReader(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """Something that costs a job time, or will end it."""
+
     kind: str
     ranks: Sequence[int]
     """The ranks at fault."""
     message: str
+    cause: str | None = None
+    """`input`, `gc`, `compute`, `device`, `cpu_contention`, or `code` for any other line of the user's."""
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    """This and the two above are of the innermost frame that is the user's."""
+    share: float | None = None
+    """The part of the step time that is at stake, from 0 to 1."""
+    advice: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

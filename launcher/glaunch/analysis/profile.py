@@ -56,6 +56,12 @@ SCHEMAS: dict[str, dict[str, Any]] = {
         "is_pending": _FLAG,
     },
     "recorders": {"calls": _TEXT},
+    "history": {
+        "time": _FLOAT,
+        **dict.fromkeys(("attempt", "steps", "time_us", "input_us", "gc_us", "cpu_us", "runqueue_us"), _INT),
+        **dict.fromkeys(("rss_bytes", "device_percent", "device_bytes", "device_celsius"), _INT),
+    },
+    "lines": {"kind": _TEXT, "file": _TEXT, "line": _INT, "function": _TEXT, "time_us": _INT},
 }
 
 
@@ -74,6 +80,8 @@ class Profile:
     groups: pl.DataFrame
     issued: pl.DataFrame
     recorders: pl.DataFrame = field(default_factory=lambda: whole_table("recorders", ()))
+    history: pl.DataFrame = field(default_factory=lambda: whole_table("history", ()))
+    lines: pl.DataFrame = field(default_factory=lambda: whole_table("lines", ()))
     metadata: Mapping[str, Any] = field(default_factory=dict)
     chosen_ranks: Sequence[int] | None = None
     chosen_steps: Sequence[int] | None = None

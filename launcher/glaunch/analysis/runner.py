@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -24,6 +24,8 @@ class Analysis(NamedTuple):
     skipped: Skipped
     failed: list[str]
     """The recipes that did not finish."""
+    measured: Mapping[str, Any] | None = None
+    """Of a run: its snapshot."""
 
 
 def in_order(recipes: Recipes, modes: Sequence[str]) -> list[str]:

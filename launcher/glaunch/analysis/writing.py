@@ -7,10 +7,11 @@ import stat
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import polars as pl
 
-from glaunch.analysis import msprof_db, msprof_text
+from glaunch.analysis import measured, msprof_db, msprof_text
 from glaunch.analysis.reading import OUTPUT_FOLDERS
 from glaunch.analysis.report.page import report_page
 from glaunch.analysis.runner import Analysis
@@ -24,9 +25,7 @@ def summary_document(analysis: Analysis) -> dict[str, object]:
         "format": 1,
         "source": analysis.profile.format,
         "ranks": analysis.profile.ranks["rank"].to_list(),
-        "findings": [
-            {"kind": f.kind, "ranks": list(f.ranks), "message": f.message} for f in analysis.findings
-        ],
+        "findings": [{**asdict(found), "ranks": list(found.ranks)} for found in analysis.findings],
         "skipped": [{"what": what, "why": why} for what, why in analysis.skipped],
     }
 
@@ -73,7 +72,8 @@ def _write_all(analysis: Analysis, staging: str, title: str) -> None:
     os.mkdir(theirs)
     writer = msprof_text if analysis.profile.format == "ascend-text" else msprof_db
     with ThreadPoolExecutor(1) as pool:
-        compatible = pool.submit(writer.write, analysis, theirs)
+        has_profile = analysis.profile.format != measured.FORMAT
+        compatible = pool.submit(writer.write if has_profile else lambda *_: None, analysis, theirs)
         for name, frame in analysis.tables.items():
             for_spreadsheets(frame).write_csv(os.path.join(own, f"{name}.csv"))
         with open(os.path.join(own, "summary.json"), "w") as file:

@@ -1,7 +1,9 @@
 """An analysis as the terminal shows it: the findings first."""
 
 from glaunch import messages
+from glaunch.analysis.measured import FORMAT
 from glaunch.analysis.runner import Analysis
+from glaunch.analysis.wording import goodput_text, pace_text
 from glaunch.cli.printing import print_table, printable
 from glaunch.host.cpu_lists import format_cpu_list
 from glaunch.messages import counted
@@ -11,10 +13,15 @@ _MOST_ROWS = 16
 
 def print_summary(analysis: Analysis, report: str, quiet: bool) -> None:
     ranks = analysis.profile.ranks["rank"].to_list()
+    if analysis.measured and not (quiet and analysis.profile.format != FORMAT):
+        print(f"{pace_text(analysis.measured)}. Goodput: {goodput_text(analysis.measured['goodput'])}.")
     for finding in analysis.findings:
-        print(printable(finding.message))
+        print(printable(finding.message) + (f"\n  {printable(finding.advice)}" if finding.advice else ""))
     profile = analysis.profile
-    if (
+    if profile.format == FORMAT:
+        if not analysis.findings:
+            print("No slow rank, uneven work, wait for input, stall, slowdown or growing memory was found.")
+    elif (
         not analysis.findings
         and profile.ops.is_empty()
         and profile.steps.is_empty()
@@ -30,7 +37,7 @@ def print_summary(analysis: Analysis, report: str, quiet: bool) -> None:
         )
     elif not analysis.findings:
         print(f"Nothing stands out in {counted(len(ranks), 'rank')}.")
-    if not quiet:
+    if not quiet and profile.format != FORMAT:
         print(f"\n{analysis.profile.format}, ranks {format_cpu_list(ranks)}")
         _print_tables(analysis)
     for what, why in analysis.skipped[:_MOST_ROWS]:

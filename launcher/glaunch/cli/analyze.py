@@ -4,15 +4,16 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from glaunch.cli.printing import print_json, print_table
-from glaunch.cli.run_access import json_option
+from glaunch.cli.run_access import current_status, json_option
 from glaunch.config import values
 from glaunch.config.layer import SourcedValue
 from glaunch.errors import LAUNCHER_FAILED, UsageError
+from glaunch.runs import measurements
 from glaunch.runs.profiles import analysis_inputs
 from glaunch.runs.run import find_run, stored
 
@@ -50,10 +51,10 @@ def analyze(
     assignments: tuple[str, ...],
     as_json: bool,
 ) -> int:
-    """Find the slow rank or link in a run's profiles.
+    """Find the slow rank or link in a run or its profiles.
 
-    Reads Ascend, NCCL and gloo profiles and Flight Recorder dumps from a folder or file, or from a run that
-    was launched with --profile or in which an NCCL collective timed out.
+    Reads Ascend, NCCL and gloo profiles and Flight Recorder dumps from a folder, a file or a run. For a run, it
+    also draws the measurements of all its steps, which need no profile.
     """
     from glaunch.analysis import analyze as analysis_steps
     from glaunch.analysis.reading import SIZE_LIMIT
@@ -66,7 +67,7 @@ def analyze(
         name: None if text is None else SourcedValue(text, f"--{name}", "").read(values.numbers)
         for name, text in (("ranks", ranks), ("steps", steps))
     }
-    root, title, files = _locate(target)
+    root, title, files, measured = _locate(target)
     with _progress(is_shown=not (quiet or as_json) and os.isatty(2)) as progress:
         analysis = analysis_steps.analyze(
             root,
@@ -75,6 +76,7 @@ def analyze(
             modes=[str(mode) for listed in modes for mode in values.items(listed)] or ["all"],
             size_limit=sys.maxsize - 1 if force else SIZE_LIMIT,
             progress=progress,
+            measured=measured,
             **chosen,
         )
         from glaunch.analysis import writing
@@ -82,7 +84,7 @@ def analyze(
 
         progress("writing", 1)
         report = writing.write_output(
-            analysis, output or (root if files else writing.default_output(root)), title
+            analysis, output or (root if files is not None else writing.default_output(root)), title
         )
     if as_json:
         for piece in writing.json_pieces(analysis, report):
@@ -104,19 +106,24 @@ def _registry(requests: tuple[str, ...], assignments: tuple[str, ...]) -> "Regis
     return registry
 
 
-def _locate(target: str) -> tuple[str, str, list[str] | None]:
-    """The path, what to call it, and for a run the files to read. A run's results belong in its record."""
+def _locate(target: str) -> tuple[str, str, list[str] | None, dict[str, Any] | None]:
+    """The path, what to call it, and for a run its files and measurements. A run's results belong in its record."""
     if os.path.exists(target):
-        return target, os.path.basename(os.path.abspath(target)), None
+        return target, os.path.basename(os.path.abspath(target)), None, None
     try:
         run = find_run(target)
     except UsageError as error:
         raise UsageError(f"there is no file or folder {target}, and {error}") from None
-    if not (files := analysis_inputs(run.folder, stored(run).get("log_folder"))):
+    current_status(run)  # It brings a remote run's record up to date.
+    files, measured = analysis_inputs(run.folder, stored(run).get("log_folder")), measurements.snapshot(run)
+    if not (files or measured["steps"]):
         raise UsageError(
-            f"run {run.id} has no profile. Launch it with --profile, or get it with glaunch fetch."
+            f"run {run.id} has no profile, and no steps were measured. Launch it with --profile-steps all --profile, "
+            "or get its profile with glaunch fetch."
         )
-    return run.folder, f"run {run.name or run.id}", files
+    folder = measurements.folder_of(run.folder)
+    measured["history"] = folder and measurements.stored_document(folder, measurements.HISTORY)
+    return run.folder, f"run {run.name or run.id}", files, measured if measured["steps"] else None
 
 
 @contextmanager

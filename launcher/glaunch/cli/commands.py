@@ -13,11 +13,13 @@ from glaunch.cli import (
     logs,
     pin,
     plugins,
+    profile,
     rm,
     runs,
     show,
     stacks,
     stop,
+    top,
 )
 from glaunch.errors import UsageError, suggestion
 
@@ -26,7 +28,9 @@ SUBCOMMANDS = (
     runs.runs,
     show.show,
     logs.logs,
+    top.top,
     stacks.stacks,
+    profile.profile,
     stop.stop,
     fetch.fetch,
     pin.pin,

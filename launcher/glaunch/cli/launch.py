@@ -66,7 +66,7 @@ def _plan(resolved: Resolved, words: list[str]) -> tuple[LaunchContext, Request]
 
         first = words[0] if words else ""
         advice = suggestion(first, COMMANDS, "Try glaunch --help." if first == "help" else "")
-        if first in ("ps", "top", "ls") and error.exit_code == NOT_FOUND:
+        if first in ("ps", "ls") and error.exit_code == NOT_FOUND:
             raise GlaunchError(
                 f"{first} is no command and no script. glaunch runs lists the jobs.", exit_code=NOT_FOUND
             ) from None

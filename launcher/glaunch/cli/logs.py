@@ -2,8 +2,11 @@
 
 import codecs
 import json
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import datetime
 
 import click
 
@@ -14,8 +17,12 @@ from glaunch.config.layer import SourcedValue
 from glaunch.output.console import Console
 from glaunch.output.prefix import rank_prefix
 from glaunch.output.replay import Replay
+from glaunch.runs import log_selection
 from glaunch.runs.log_reader import LogChunk
+from glaunch.runs.log_selection import OWN, whole_lines
 from glaunch.runs.run import Run, find_run, stored_plan
+
+_NO_TIME = "-" * len("2030-01-01 00:00:00.000")
 
 
 class _Console(Console):
@@ -28,60 +35,123 @@ class _Console(Console):
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 @click.option("-r", "--rank", "rank_lists", metavar="RANKS", multiple=True, help="Only these, as in 0,3.")
 @click.option("--attempt", type=click.IntRange(0), metavar="N", help="Only this attempt, counted from 0.")
+@click.option("-n", "--tail", type=click.IntRange(0), metavar="N", help="Only the last N lines.")
+@click.option("--since", metavar="TIME", help="Only from then on, as in 10m, 14:30 or 2030-01-31T14:30.")
+@click.option("-t", "--timestamps", is_flag=True, help="Start each line with its time.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each line.")
 def logs(
-    reference: str, follow: bool, rank_lists: tuple[str, ...], attempt: int | None, as_json: bool
+    reference: str,
+    follow: bool,
+    rank_lists: tuple[str, ...],
+    attempt: int | None,
+    tail: int | None,
+    since: str | None,
+    timestamps: bool,
+    as_json: bool,
 ) -> None:
-    """Print a run's output.
+    """Print a run's output and glaunch's own messages, in the order of time.
 
     What a worker wrote to standard error goes to standard error. Unless one rank is asked for, the lines of
     several ranks get a prefix.
     """
     given = SourcedValue(",".join(rank_lists), "--rank", "--rank")
     ranks = given.read(lambda value: set(map(values.integer, values.items(value))))
+    moment = SourcedValue(since, "--since", "--since").read(_moment) if since else 0
     run = find_run(reference)
-    with provider_of(run, "logs") as provider:
-        chunks = provider.logs(run, ranks=ranks or None, follow=follow)
-        wanted = (chunk for chunk in chunks if attempt in (None, chunk.attempt))
-        if as_json:
-            _print_json(wanted)
-        else:
-            _print_text(wanted, run, has_one_rank=len(ranks) == 1, follow=follow)
+    is_selective = tail is not None or since or attempt is not None
+    with provider_of(run, "logs") as provider, ExitStack() as stack:
+        printer = _Printer(run, len(ranks) == 1, timestamps, as_json)
+        if not as_json:
+            printer.replay = stack.enter_context(
+                Replay(lambda fd: _Console(), printer.prefix, is_live=follow)
+            )
+
+        def wanted(chunks: Iterable[LogChunk]) -> Iterator[LogChunk]:
+            return log_selection.since((c for c in chunks if attempt in (None, c.attempt)), moment)
+
+        def read(follow: bool) -> Iterator[LogChunk]:
+            yield from provider.logs(run, ranks=ranks or None, follow=follow)
+
+        seen = log_selection.Seen()
+        if tail is not None or (is_selective and not follow):
+            so_far = wanted(seen.count(log_selection.with_messages(read(False))))
+            printer.print(so_far if tail is None else log_selection.last_lines(so_far, tail))
+            if not follow:
+                return
+
+        def say(message: LogChunk) -> None:
+            """At once, since the next output may be long in coming."""
+            printer.print(wanted(filter(None, [seen.rest_of(message)])))
+
+        chunks = log_selection.with_messages(read(follow), say)
+        printer.print(wanted(chunks if tail is None else filter(None, map(seen.rest_of, chunks))))
 
 
-def _print_text(chunks: Iterator[LogChunk], run: Run, has_one_rank: bool, follow: bool) -> None:
-    planned = (stored_plan(run) or {}).get("world_size")
+class _Printer:
+    def __init__(self, run: Run, has_one_rank: bool, timestamps: bool, as_json: bool) -> None:
+        self._has_one_rank, self._timestamps, self._as_json = has_one_rank, timestamps, as_json
+        self._planned = (stored_plan(run) or {}).get("world_size")
+        self.replay: Replay | None = None
+        self._attempt = 0
+        self._write: Callable[[str], None] = messages.writer()
 
-    def prefix(chunk: LogChunk, fd: int) -> bytes:
-        world_size = chunk.world_size or planned
-        return b"" if has_one_rank or world_size == 1 else rank_prefix(chunk.rank, world_size or 1, fd)
+    def prefix(self, chunk: LogChunk, fd: int) -> bytes:
+        """With timestamps, it is part of each line."""
+        return b"" if self._timestamps else self._rank_prefix(chunk, fd)
 
-    with Replay(lambda fd: _Console(), prefix, is_live=follow) as replay:
-        attempt = 0
-        for chunk in chunks:
-            if chunk.attempt > attempt:
-                replay.finish_lines()
-                messages.note(f"attempt {(attempt := chunk.attempt)}")
-            replay.show(chunk)
+    def print(self, chunks: Iterable[LogChunk]) -> None:
+        for chunk in whole_lines(chunks) if self._timestamps or self._as_json else chunks:
+            if not self.replay:
+                self._print_json(chunk)
+            elif chunk.stream == OWN:
+                self.replay.say(self._stamp(chunk) + chunk.data.decode(errors="replace"))
+            else:
+                self._show(self.replay, chunk)
+
+    def _show(self, replay: Replay, chunk: LogChunk) -> None:
+        if chunk.attempt > self._attempt:
+            self._attempt = chunk.attempt
+            replay.finish_lines()
+            replay.say(f"{self._stamp(chunk)}glaunch: attempt {chunk.attempt}\n")
+        if self._timestamps and chunk.data:
+            start = self._stamp(chunk).encode() + self._rank_prefix(
+                chunk, 1 if chunk.stream == "stdout" else 2
+            )
+            chunk = replace(
+                chunk, data=start + chunk.data.removesuffix(b"\n").rstrip(b"\r").rpartition(b"\r")[2] + b"\n"
+            )
+        replay.show(chunk)
+
+    def _print_json(self, line: LogChunk) -> None:
+        text = codecs.decode(line.data.removesuffix(b"\n"), errors="backslashreplace")
+        if line.stream == OWN:
+            self._write(f"{text}\n")
+            return
+        place = {"attempt": line.attempt, "rank": line.rank, "stream": line.stream, "time": line.time}
+        print(
+            json.dumps({"format": 1, **place, "text": text, **({"gap": True} if line.is_gap else {})}),
+            flush=True,
+        )
+
+    def _rank_prefix(self, chunk: LogChunk, fd: int) -> bytes:
+        world_size = chunk.world_size or self._planned
+        return b"" if self._has_one_rank or world_size == 1 else rank_prefix(chunk.rank, world_size or 1, fd)
+
+    def _stamp(self, chunk: LogChunk) -> str:
+        if not self._timestamps:
+            return ""
+        return f"{datetime.fromtimestamp(chunk.time).isoformat(' ', 'milliseconds') if chunk.time else _NO_TIME} "
 
 
-def _print_json(chunks: Iterable[LogChunk]) -> None:
-    unfinished: dict[tuple[int, int, str], bytearray] = defaultdict(bytearray)
-
-    def emit(key: tuple[int, int, str], lines: list[bytearray], **more: bool) -> None:
-        place = dict(zip(("attempt", "rank", "stream"), key, strict=True))
-        for line in lines:
-            text = codecs.decode(line, errors="backslashreplace")
-            print(json.dumps({"format": 1, **place, "text": text, **more}))
-        print(end="", flush=True)
-
-    for chunk in chunks:
-        key = (chunk.attempt, chunk.rank, chunk.stream)
-        unfinished[key] += chunk.data
-        if b"\n" in chunk.data:
-            *lines, unfinished[key] = unfinished[key].split(b"\n")
-            emit(key, lines)
-        if chunk.is_gap:
-            emit(key, [bytearray()], gap=True)
-    for key, rest in unfinished.items():
-        emit(key, [rest] if rest else [])
+def _moment(value: object) -> float:
+    """A time of day is the last one that has passed."""
+    text, now = values.word(value), datetime.now()
+    try:
+        if ":" not in text and text.count("-") < 2:
+            return time.time() - values.parse_duration(text)
+        if "-" in text[:5]:
+            return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
+        today = datetime.fromisoformat(f"{now.date()} {text.zfill(5)}").timestamp()
+    except ValueError:
+        raise ValueError("expected a time such as 10m, 14:30 or 2030-01-31T14:30") from None
+    return today if today <= now.timestamp() else today - 86400

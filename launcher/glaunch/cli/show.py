@@ -7,23 +7,27 @@ from typing import Any
 
 import click
 
-from glaunch.cli.printing import moment, print_json, print_table
+from glaunch.analysis.wording import goodput_text, pace_text
+from glaunch.cli.printing import moment, print_json, print_table, printable
 from glaunch.cli.run_access import RUN_HELP, json_option, run_argument, summary
 from glaunch.cli.runs import duration
 from glaunch.cli.stacks import print_stacks
 from glaunch.diagnosis.formatting import place_line
 from glaunch.messages import format_duration
 from glaunch.runs import node_records, node_status
+from glaunch.runs.measurements import snapshot
 from glaunch.runs.outcome import ending
 from glaunch.runs.protection import why_spared
 from glaunch.runs.run import find_run, stored, stored_plan
+
+_MEASURED = ("unit", "steps", "step_us", "goodput", "findings")
 
 
 @click.command(epilog=RUN_HELP)
 @run_argument
 @json_option
 def show(reference: str, as_json: bool) -> None:
-    """Show a run's command, attempts and outcome."""
+    """Show a run's command, attempts, outcome and findings."""
     run = find_run(reference)
     facts = summary(run)
     record = {**stored(run), **node_records.merged(run.folder, stored(run))}
@@ -36,6 +40,7 @@ def show(reference: str, as_json: bool) -> None:
             key: record[key]
             for key in ("error", "attempts", "settings", "plugin_settings", "facts", "log_folder")
         },
+        **{key: value for key, value in snapshot(run).items() if key in _MEASURED},
         "nodes": node_status.statuses(run.folder),
         "events": node_status.events(run.folder),
         "folder": run.folder,
@@ -46,6 +51,8 @@ def show(reference: str, as_json: bool) -> None:
         print_json(document)
         return
     print_table(None, [row for row in _facts(document) if row[1] is not None])
+    for finding in document["findings"]:
+        print(f"\n{printable(finding['message'])}\n  {printable(finding['advice'])}")
     if document["attempts"]:
         print()
         print_table(("ATTEMPT", "STARTED", "TOOK", "CAUSE"), map(_attempt_row, document["attempts"]))
@@ -78,6 +85,8 @@ def _facts(run: Mapping[str, Any]) -> list[tuple[str, object]]:
         ("World size", _world_size(run)),
         ("Started", moment(run["started"])),
         ("Took", duration(run)),
+        ("Steps", pace_text(run) if run["steps"] else None),
+        ("Goodput", run["goodput"] and goodput_text(run["goodput"])),
         *((name, _spelt(value)) for name, value in run["facts"].items() if not name.startswith("_")),
         ("Log folder", run["log_folder"]),
         ("Record", run["folder"]),

@@ -26,6 +26,7 @@ class Probe:
     def __init__(self, connection: socket.socket, pid: int) -> None:
         self.connection, self.pid = connection, pid
         self.is_open = True
+        self.rank: int | None = None
         self.unread = b""
         self.left_at: float | None = None
         self.exceptions: list[dict[str, Any]] = []
@@ -55,6 +56,7 @@ class Probes:
         self.on_store: Callable[[socket.socket], None] | None = None
         """Gets the connection of a worker that offers to fork the store, while one is wanted."""
         self.on_snapshot: list[Callable[[], None]] = []
+        self.on_measured: Callable[[int, Probe, str], None] = lambda rank, probe, report: None
         self.name: str | None = None
         self._listener = socket.socket(socket.AF_UNIX)
         with suppress(OSError):
@@ -151,7 +153,10 @@ class Probes:
 
     def _hear(self, probe: Probe, kind: str, content: str) -> None:
         if kind == "hello":
-            self.by_rank[int(content)] = probe
+            probe.rank = int(content)
+            self.by_rank[probe.rank] = probe
+        elif kind == "measured" and probe.rank is not None:
+            self.on_measured(probe.rank, probe, content)
         elif kind in ("step", "progress", "pause", "resume"):
             probe.pauses += (kind == "pause") - (kind == "resume")
             probe.has_stepped |= kind == "step"

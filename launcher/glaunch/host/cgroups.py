@@ -30,6 +30,24 @@ def memory_limit(tree: Tree) -> int | None:
     return min((int(text) for name in names if (text := tree.text(name) or "").isdecimal()), default=None)
 
 
+def throttling_file(tree: Tree) -> str | None:
+    """The `cpu.stat` of the nearest cgroup that has a quota."""
+    for folder, is_v2 in _folders(tree, "cpu"):
+        if (tree.text(f"{folder}/cpu.{'max' if is_v2 else 'cfs_quota_us'}") or "-")[0].isdecimal():
+            return f"/{folder.lstrip('/')}/cpu.stat"
+    return None
+
+
+def memory_files(tree: Tree) -> list[tuple[int, str]]:
+    """For each cgroup that has a limit: that, and its `memory.stat`."""
+    found = []
+    for folder, is_v2 in _folders(tree, "memory"):
+        limit = tree.text(f"{folder}/memory.{'max' if is_v2 else 'limit_in_bytes'}") or ""
+        if limit.isdecimal() and int(limit) < 1 << 60:
+            found.append((int(limit), f"/{folder.lstrip('/')}/memory.stat"))
+    return found
+
+
 def cpuset(tree: Tree, what: str) -> tuple[int, ...] | None:
     """The allowed `cpus` or `mems`. Only a copy needs this; a live process can ask the kernel."""
     for folder, is_v2 in _folders(tree, "cpuset"):

@@ -1,6 +1,7 @@
 """Log files. A write that fails costs a warning, and the next write tries again."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -10,8 +11,9 @@ from glaunch.encoding import as_bytes
 from glaunch.errors import reason
 from glaunch.masking import MASK
 from glaunch.runs import storage
-from glaunch.runs.log_parts import DROPPED, part_name
+from glaunch.runs.log_parts import DROPPED, part_name, times_name
 
+_MOMENT = 0.01
 _LONGEST_FILTERED_LINE = 1 << 26
 _SMALLEST_PART_OF_ONLY_COPY = 16 << 20
 
@@ -71,6 +73,20 @@ class LogFile:
                 self._trouble.tell(error)
 
 
+class LogClock:
+    """Says which writes to a node's logs get a time: the first after a moment, and each after another stream's."""
+
+    def __init__(self) -> None:
+        self._writer: object = None
+        self._stamped_at = 0.0
+
+    def stamp(self, writer: object) -> float | None:
+        if (now := time.time()) - self._stamped_at < _MOMENT and writer is self._writer:
+            return None
+        self._writer, self._stamped_at = writer, now
+        return now
+
+
 class RotatingLog:
     """One stream's log in a record. It keeps its first part and its last two, within `limit` bytes.
 
@@ -86,7 +102,9 @@ class RotatingLog:
         trouble: Trouble,
         *,
         is_only_copy: Callable[[], bool] = bool,
+        clock: LogClock | None = None,
     ) -> None:
+        self._clock, self._times_size, self._stamped_at = clock or LogClock(), 0, 0.0
         self._folder, self._stream, self._trouble = folder, stream, trouble
         self._is_only_copy = is_only_copy
         self._part_size = max(limit // 3, _SMALLEST_PART_OF_ONLY_COPY if is_only_copy() else 256)
@@ -121,6 +139,7 @@ class RotatingLog:
     def _store(self, data: memoryview) -> bool:
         if not data:
             return True
+        self._note_time()
         if not (lost := self._file.append(data)):
             self._size += len(data)
             self._is_after_gap = False
@@ -130,10 +149,18 @@ class RotatingLog:
             self._is_after_gap = True
         return not lost
 
+    def _note_time(self) -> None:
+        """Before the bytes, for a reader that follows. Once the times outgrow their room, they come each second."""
+        now = self._clock.stamp(self) or (not self._times_size and time.time())
+        if now and (self._times_size < max(self._part_size // 8, 1 << 12) or now - self._stamped_at > 1):
+            self._stamped_at = now
+            with suppress(OSError), open(self._times_path(self._part), "ab", buffering=0) as file:
+                self._times_size += file.write(b"%d %.6f\n" % (self._size, now))
+
     def _begin_part(self, number: int) -> None:
         self._file.close()
         is_full = number == self._part + 1
-        self._part, self._size = number, 0
+        self._part, self._size, self._times_size = number, 0, 0
         self._file = LogFile(self._path(number), self._trouble)
         self._last_parts.append(number)
         if len(self._last_parts) > 2:
@@ -142,6 +169,7 @@ class RotatingLog:
             if not self._is_only_copy() or (is_full and not storage.has_room(self._folder)):
                 with suppress(OSError):
                     os.unlink(self._path(oldest))
+                    os.unlink(self._times_path(oldest))
 
     def _without_secrets(self, data: bytes) -> bytes:
         data = self._withheld + data
@@ -159,6 +187,9 @@ class RotatingLog:
 
     def _path(self, part: int) -> str:
         return f"{self._folder}/{part_name(self._stream, part)}"
+
+    def _times_path(self, part: int) -> str:
+        return f"{self._folder}/{times_name(self._stream, part)}"
 
 
 class EarlierLogs:

@@ -25,7 +25,7 @@ class Replay(ExitStack):
         self._consoles = {1: first, 2: first if os.path.sameopenfile(1, 2) else console(2)}
         self._prefix, self._is_live = prefix, is_live
         self._speakers: dict[tuple[int, int, int], StreamState] = {}
-        self.enter_context(messages.routed_to(self._say))
+        self.enter_context(messages.routed_to(self.say))
         self.callback(self._finish)
 
     def __enter__(self) -> "Replay":
@@ -34,7 +34,7 @@ class Replay(ExitStack):
     def show(self, chunk: LogChunk, *, is_alone: bool | None = None) -> None:
         fd = 1 if chunk.stream == "stdout" else 2
         if (key := (chunk.attempt, chunk.rank, fd)) not in self._speakers:
-            if not self._is_live:
+            if not (self._is_live or chunk.time):  # Without times, the streams come one after another.
                 self.finish_lines()
             self._speakers[key] = StreamState(fd, self._prefix(chunk, fd))
         speaker, console = self._speakers[key], self._consoles[fd]
@@ -48,7 +48,7 @@ class Replay(ExitStack):
             self._consoles[speaker.fd].finish(speaker)
         self._speakers.clear()
 
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
         self._consoles[2].announce(text.encode(errors="backslashreplace"))
 
     def _finish(self) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 
 from glaunch.config.job import Job
 from glaunch.output.console import Console, StreamState
-from glaunch.output.files import EarlierLogs, FilteredLines, LogFile, RotatingLog, Trouble
+from glaunch.output.files import EarlierLogs, FilteredLines, LogClock, LogFile, RotatingLog, Trouble
 from glaunch.output.prefix import coloured, ordered_prefix, rank_prefix, tee_prefix
 from glaunch.output.relay import Copy, Stream
 from glaunch.plan.model import Plan, Worker, attempt_folder, worker_folder
@@ -33,7 +33,7 @@ class Routing:
         self._troubles: dict[str, Trouble] = {root: Trouble(root) for root in roots if root}
         is_usable = plan.log_folder and self._make_folder(plan.log_folder, plan.log_folder)
         self.log_folder: str | None = plan.log_folder if is_usable else None
-        self._attempt = 0
+        self._attempt, self._clock = 0, LogClock()
         self._earlier_logs = EarlierLogs(job.log_size)
         self._filtered: dict[int, LogFile] = {}
         self._terminals: list[tuple[Stream, int]] = []
@@ -101,7 +101,11 @@ class Routing:
             share = self._job.log_size // (len(STREAMS) * len(self._plan.workers))
             folder = worker_folder(root, self._attempt, worker)
             trouble, is_only_copy = self._troubles[root], partial(self._is_only_copy, worker, fd)
-            copies.append(RotatingLog(folder, name, share, self._secrets, trouble, is_only_copy=is_only_copy))
+            copies.append(
+                RotatingLog(
+                    folder, name, share, self._secrets, trouble, is_only_copy=is_only_copy, clock=self._clock
+                )
+            )
         if (root := self.error_folder) and self._is_sent_to_file(worker, fd):
             file = LogFile(f"{worker_folder(root, self._attempt, worker)}/{name}.log", self._troubles[root])
             file.touch()

@@ -1,4 +1,4 @@
-"""The runtime: glaunch, pluggy and the plugins in use, as files that need only Python.
+"""The runtime: glaunch, pluggy, pynvml and the plugins in use, as files that need only Python.
 
 `lib/` holds glaunch, and is also on the workers' path. `deps/` holds the rest, which could shadow their own.
 """
@@ -26,6 +26,7 @@ from glaunch.cli.main import main
 
 sys.exit(main())
 """
+_FINDINGS = tuple(f"glaunch/analysis/{name}.py" for name in ("__init__", "api", "wording"))
 _NOT_ON_NODES = ("glaunch/analysis", "glaunch/scaffold", "glaunch/testing")
 _LARGEST_DEPENDENCY = 10 << 20
 
@@ -39,15 +40,18 @@ def runtime_files(sources: Sequence[Source], others: Sequence[Source]) -> dict[s
     left_out = (*_NOT_ON_NODES, *(target.replace(".", "/") for target in unused))
     files: dict[str, str | bytes] = {"__main__.py": _MAIN}
     for package in {"glaunch", *(_top_level(source) for source in own)}:
+        own_files = _module_files(package)
         files |= {
-            f"lib/{name}": path for name, path in _module_files(package) if not name.startswith(left_out)
+            f"lib/{name}": path
+            for name, path in own_files
+            if name in _FINDINGS or not name.startswith(left_out)
         }
     entry_points = "".join(f"{source.kind}.{source.name} = {source.target}\n" for source in own)
     files[f"lib/glaunch-{__version__}.dist-info/entry_points.txt"] = f"[glaunch]\n{entry_points}".encode()
     files[f"lib/glaunch-{__version__}.dist-info/METADATA"] = (
         f"Name: glaunch\nVersion: {__version__}\n".encode()
     )
-    found = list(_module_files("pluggy"))
+    found = [*_module_files("pluggy"), *_module_files("pynvml")]
     for source in sources:
         if is_plugin_file(source.target):
             found += _plugin_files(source)

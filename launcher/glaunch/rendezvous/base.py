@@ -91,6 +91,8 @@ class Rendezvous:
             done([])
         )
         """Takes the snapshots of this node's workers."""
+        self.on_news: Callable[[dict[str, Any]], None] = lambda news: None
+        """Gets what nodes tell each other apart from the attempts, such as measurements."""
         self._hang: Snapshots | None = None
         self._overdue: Snapshots | None = None
         self._is_gathering = False
@@ -108,6 +110,14 @@ class Rendezvous:
     def gather_snapshots(self, done: Callable[[Snapshots], None], may_wake: bool = False) -> None:
         """Gather the snapshots of all the job's workers."""
         self.take_snapshots(done, may_wake)
+
+    def tell_first_node(self, news: dict[str, Any], *, is_urgent: bool) -> bool:
+        """False if that node has not read the last news yet. A link that filled up would be taken for lost."""
+        return True
+
+    def tell_all_nodes(self, news: dict[str, Any]) -> None:
+        """On the first node. It hears it too."""
+        self.on_news(news)
 
     def set_stalled(self, is_stalled: bool) -> None:
         """Once all nodes are, the job hangs. Every snapshot is taken before any worker is stopped."""

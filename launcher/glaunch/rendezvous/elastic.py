@@ -64,7 +64,7 @@ class Elastic(Rendezvous):
                 self._join_round()
                 if not self._group:
                     return self._with_torchrun()
-            self._group.restarts = self.restarts
+            self._group.restarts, self._group.on_news = self.restarts, self.on_news
             self._group.take_snapshots = lambda done, may_wake: self.take_snapshots(done, may_wake)
             try:
                 rdzv = self._group.meet()
@@ -87,6 +87,12 @@ class Elastic(Rendezvous):
 
     def gather_snapshots(self, done: Callable[[Snapshots], None], may_wake: bool = False) -> None:
         (self._group.gather_snapshots if self._group else super().gather_snapshots)(done, may_wake)
+
+    def tell_first_node(self, news: dict[str, Any], *, is_urgent: bool) -> bool:
+        return not self._group or self._group.tell_first_node(news, is_urgent=is_urgent)
+
+    def tell_all_nodes(self, news: dict[str, Any]) -> None:
+        (self._group.tell_all_nodes if self._group else super().tell_all_nodes)(news)
 
     def report_timeout(self) -> None:
         (self._group.report_timeout if self._group else super().report_timeout)()

@@ -4,6 +4,7 @@ import errno
 import os
 import socket
 from collections.abc import Callable
+from typing import Any
 
 from glaunch.errors import GlaunchError, UsageError, reason
 from glaunch.plan.rendezvous import RendezvousInfo
@@ -42,6 +43,7 @@ class StaticClient(Rendezvous):
         self._patience = Patience(
             params, loop, lambda: {self._link: f"{params.noun} 0"} if self._link else {}
         )
+        self._is_news_unread = False
         self._askers: list[Callable[[Snapshots], None]] = []
 
     def meet(self) -> RendezvousInfo:
@@ -66,6 +68,13 @@ class StaticClient(Rendezvous):
             self._send("gather")
         else:
             self.take_snapshots(done, may_wake)
+
+    def tell_first_node(self, news: dict[str, Any], *, is_urgent: bool) -> bool:
+        if self._is_news_unread and not is_urgent:
+            return False
+        self._is_news_unread = True
+        self._send("news", news=news)
+        return True
 
     def report_timeout(self) -> None:
         self._send("timeout")
@@ -114,7 +123,7 @@ class StaticClient(Rendezvous):
         if self._link:
             self._link.close()
         self._link = self._seated = self._loss = self.abort_reason = None
-        self._heard = {}
+        self._heard, self._is_news_unread = {}, False
 
     def _join(self, wait: Wait) -> None:
         params = self._params
@@ -180,6 +189,9 @@ class StaticClient(Rendezvous):
             self.take_snapshots(
                 lambda seen: link.send("seen", number=message["number"], snapshots=seen), message["may_wake"]
             )
+        elif kind == "news":
+            self._is_news_unread = False
+            self.on_news(message["news"])
         elif kind == "gathered":
             self._askers.pop(0)(message["snapshots"])
         elif kind == "leave":

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate, count
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from glaunch import messages
 from glaunch.config.worker_values import MAX_WORKERS_PER_NODE
@@ -98,6 +98,11 @@ class StaticServer(Rendezvous):
         for link in self._members if self._seated else ():
             link.send("take_snapshots", number=number, may_wake=may_wake)
         self.take_snapshots(lambda snapshots: gather_snapshots.add(0, snapshots), may_wake)
+
+    def tell_all_nodes(self, news: dict[str, Any]) -> None:
+        for link in self._members:
+            link.send("news", news=news)
+        self.on_news(news)
 
     def set_stalled(self, is_stalled: bool) -> None:
         self._note_stall(0, is_stalled)
@@ -267,6 +272,9 @@ class StaticServer(Rendezvous):
             self._sound(self._members[link]["index"], str(message["why"]))
         elif message["kind"] == "report":
             self._file(Report(*message["report"])._replace(node=self._members[link]["index"]))
+        elif message["kind"] == "news":
+            link.send("news", news={})
+            self.on_news(message["news"])
         elif message["kind"] == "timeout":
             self.report_timeout()
         elif message["kind"] == "stalled":

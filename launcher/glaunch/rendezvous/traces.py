@@ -13,7 +13,9 @@ _NAME = r"rank\d+\.(pt\.trace\.json\.gz|flight\.json|status)"
 
 def pieces(folder: str) -> Iterator[dict[str, Any]]:
     with suppress(OSError):
-        for name in [name for name in os.listdir(folder) if re.fullmatch(_NAME, name)]:
+        for name in sorted(
+            name for name in os.listdir(folder) if re.fullmatch(_NAME, name)
+        ):  # A status comes last.
             with open(f"{folder}/{name}", "rb") as file:
                 while data := file.read(_PIECE):
                     is_first = file.tell() == len(data)

@@ -1,20 +1,23 @@
 """Reading the logs in a record, also while they grow and rotate."""
 
+import heapq
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from glaunch import messages
 from glaunch.errors import UsageError
 from glaunch.runs import node_records, storage
 from glaunch.runs.attempts import AttemptReader
-from glaunch.runs.log_parts import DROPPED, MESSAGES, STREAMS, part_name, part_numbers
+from glaunch.runs.log_parts import DROPPED, STREAMS, part_name, part_numbers, times_name
+from glaunch.runs.message_reader import MessageReader
 from glaunch.runs.message_replay import MessageReplay
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
 _QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.25
 
 
@@ -32,6 +35,15 @@ class LogChunk:
     host: str = ""
     is_gap: bool = False
     """Whether it stands for output that was not kept. Its data then only ends a line that the gap cut short."""
+    time: float | None = None
+    """When it was written, in seconds since the epoch by its node's clock."""
+
+
+class _Said(NamedTuple):
+    turn: float
+    node: int
+    time: float | None
+    text: str
 
 
 class _Cursor:
@@ -40,6 +52,9 @@ class _Cursor:
         self._rank, self._stream = blank.rank, blank.stream
         self._part = self._offset = 0
         self._is_mid_line = False
+        self._times: deque[tuple[int, float]] = deque()
+        self._times_offset = 0
+        self._time: float | None = None
 
     def new_chunks(self) -> Iterator[LogChunk]:
         try:
@@ -51,7 +66,7 @@ class _Cursor:
         for part in numbers:
             if part != self._part:
                 is_gap = finished != part - 1
-                self._part, self._offset = part, 0
+                self._part, self._offset, self._times_offset, self._times = part, 0, 0, deque()
                 if is_gap:
                     yield from self._gap()
             with suppress(FileNotFoundError):
@@ -59,18 +74,41 @@ class _Cursor:
                 finished = part
 
     def _rest_of_part(self) -> Iterator[LogChunk]:
-        with open(f"{self._folder}/{part_name(self._stream, self._part)}", "rb") as file:
-            file.seek(self._offset)
-            while data := file.read(_CHUNK):
-                self._offset += len(data)
-                self._is_mid_line = not data.endswith(b"\n")
-                yield replace(self._blank, data=data)
-                if len(data) < _CHUNK:
-                    break
+        """No file stays open meanwhile, since thousands of streams are read side by side."""
+        while True:
+            with open(f"{self._folder}/{part_name(self._stream, self._part)}", "rb", buffering=0) as file:
+                data = os.pread(file.fileno(), _CHUNK, self._offset)
+            start = self._offset
+            while self._offset < start + len(data):
+                end = min(self._next_stamp(), start + len(data))
+                piece, self._offset = data[self._offset - start : end - start], end
+                self._is_mid_line = not piece.endswith(b"\n")
+                yield replace(self._blank, data=piece, time=self._time)
+            if len(data) < _CHUNK:
+                return
+
+    def _next_stamp(self) -> int:
+        """Take the time of the bytes that come next, and give the offset up to which it holds."""
+        while self._times or self._read_times():
+            if self._times[0][0] > self._offset:
+                return self._times[0][0]
+            self._time = self._times.popleft()[1]
+        return 1 << 62
+
+    def _read_times(self) -> bool:
+        with suppress(OSError), open(f"{self._folder}/{times_name(self._stream, self._part)}", "rb") as file:
+            file.seek(self._times_offset)
+            *lines, _ = file.read(1 << 12).split(b"\n")
+            for line in lines:
+                self._times_offset += len(line) + 1
+                with suppress(ValueError):  # A full disk may have cut it short.
+                    offset, time = line.split()
+                    self._times.append((int(offset), float(time)))
+        return bool(self._times)
 
     def _gap(self) -> Iterator[LogChunk]:
         data, self._is_mid_line = b"\n" if self._is_mid_line else b"", False
-        yield replace(self._blank, data=data, is_gap=True)
+        yield replace(self._blank, data=data, is_gap=True, time=self._time)
         messages.note(
             f"some of the {self._stream} of rank {self._rank} was dropped here (--log-size, or a full disk)."
         )
@@ -89,7 +127,7 @@ class _Tail:
         self.known_ranks: set[int] = set()
         self._version: object = None
         self._cursors: list[_Cursor] = []
-        self._message_offset = 0
+        self._messages = MessageReader(folder)
         self.host = ""
         self._is_node = os.path.basename(os.path.dirname(folder)) == "nodes"
         self.is_labelled = self._is_node and os.path.basename(folder) != "0"
@@ -133,9 +171,11 @@ class _Tail:
             for stream in STREAMS
         ]
 
-    def new_chunks(self) -> Iterator[LogChunk]:
-        for cursor in self._cursors:
-            yield from cursor.new_chunks()
+    def streams(self) -> list[Iterator[LogChunk]]:
+        return [*(cursor.new_chunks() for cursor in self._cursors), self._note_if_dropped()]
+
+    def _note_if_dropped(self) -> Iterator[LogChunk]:
+        yield from ()
         if self._attempt is not None and self._is_dropped(f"{self._folder}/attempt_{self._attempt}"):
             messages.note(
                 f"the logs of attempt {self._attempt} were not kept (--log-size, --log-dir, or a full disk)."
@@ -146,16 +186,10 @@ class _Tail:
         # The copy of a node's record has no folder for an attempt until a worker has written something.
         return os.path.exists(f"{folder}/{DROPPED}") or not (self._is_node or os.path.isdir(folder))
 
-    def new_messages(self, *, is_last: bool) -> str:
+    def new_messages(self, *, is_last: bool) -> list[tuple[float | None, str]]:
         if self.is_labelled and not (self.host or is_last):
-            return ""  # They can be here before the run.json that names the host.
-        with suppress(OSError), open(f"{self._folder}/{MESSAGES}", "rb") as file:
-            file.seek(self._message_offset)
-            data = file.read(_CHUNK)
-            data = data[: data.rfind(b"\n") + 1] or (data if len(data) == _CHUNK else b"")
-            self._message_offset += len(data)
-            return data.decode(errors="replace")
-        return ""
+            return []  # They can be here before the run.json that names the host.
+        return self._messages.new_messages()
 
 
 class LogReader:
@@ -168,17 +202,17 @@ class LogReader:
         self._are_ranks_checked = not ranks
 
     def chunks(self, goes_on: Callable[[float], bool] | None) -> Iterator[LogChunk]:
-        """Attempt by attempt and rank by rank. When following, new output comes as it is written.
+        """In the order of time, or rank by rank if the record has no times. Following gives output as it is written.
 
-        What glaunch said where no one was watching is said again on standard error.
+        What glaunch said is said again on standard error, in its place.
         """
         pause, is_last = 0.0, goes_on is None
         while True:
             for path in (self._folder, *node_records.folders(self._folder)):
                 self._tails.setdefault(path, _Tail(path, self._ranks))
             tails = list(self._tails.values())
-            # Read first and said last, so that a message never comes before the output that it is about.
-            said = [(tail, tail.new_messages(is_last=is_last)) for tail in tails]
+            # Read first, so that a message never comes before the output that it is about.
+            said = _in_order([tail.new_messages(is_last=is_last) for tail in tails])
             for tail in tails:
                 tail.refresh()
             if not self._are_ranks_checked:
@@ -186,13 +220,20 @@ class LogReader:
             pause = min(max(pause * 2, _QUICKEST_LOOK), _SLOWEST_LOOK)
             for chunk in _new_chunks(tails):
                 pause = _QUICKEST_LOOK
+                self._say(said, tails, before=chunk.time or -math.inf)
                 yield chunk
-            for index, (tail, text) in enumerate(said):
-                self._echo.repeat(text, tail.host, is_labelled=tail.is_labelled, source=index)
+            self._say(said, tails, before=math.inf)
             if is_last or goes_on is None:
                 return
             # No kind of notification reaches across a shared file system.
             is_last = not goes_on(pause)
+
+    def _say(self, said: deque[_Said], tails: list[_Tail], before: float) -> None:
+        while said and said[0].turn <= before:
+            message = said.popleft()
+            tail = tails[message.node]
+            with messages.dated(message.time):
+                self._echo.repeat(message.text, tail.host, is_labelled=tail.is_labelled, source=message.node)
 
     def _check_ranks(self, *, knows_all: bool) -> None:
         if known := set().union(*(tail.known_ranks for tail in self._tails.values())):
@@ -204,10 +245,22 @@ class LogReader:
                 )
 
 
+def _in_order(by_node: list[list[tuple[float | None, str]]]) -> deque[_Said]:
+    """A message that has no time comes just before its node's next that has one, or else after all output."""
+    said: list[_Said] = []
+    for node, own in enumerate(by_node):
+        turn, backwards = math.inf, []
+        for time, text in reversed(own):
+            turn = min(time or turn, turn)
+            backwards.append(_Said(turn, node, time, text))
+        said += reversed(backwards)
+    return deque(sorted(said, key=lambda message: message.turn))
+
+
 def _new_chunks(tails: list[_Tail]) -> Iterator[LogChunk]:
     while True:
-        for tail in tails:
-            yield from tail.new_chunks()
+        streams = [stream for tail in tails for stream in tail.streams()]
+        yield from heapq.merge(*streams, key=lambda chunk: chunk.time or 0)
         if not (behind := [tail for tail in tails if tail.is_behind]):
             return
         for tail in behind:

@@ -11,8 +11,22 @@ from glaunch.plan.profiling import profile_folder
 from glaunch.runs import storage
 
 
+def window_folder(run_folder: str, attempt: int, first: int, last: int) -> str:
+    """For a profile that was asked for while the job ran."""
+    return f"{profile_folder(run_folder)}/attempt-{attempt}-steps-{first}-{last}"
+
+
+def window_folders(run_folder: str) -> list[str]:
+    """The oldest first."""
+    with suppress(OSError):
+        names = [name for name in os.listdir(profile_folder(run_folder)) if name.startswith("attempt-")]
+        names.sort(key=lambda name: [int(part) for part in name.split("-") if part.isdecimal()])
+        return [f"{profile_folder(run_folder)}/{name}" for name in names]
+    return []
+
+
 def analysis_inputs(run_folder: str, log_folder: str | None) -> list[str]:
-    """The run's traces, and the dumps that torch wrote at the last timeout of a collective."""
+    """The run's newest traces, and the dumps that torch wrote at the last timeout of a collective."""
     from glob import escape, glob
 
     dumps: dict[int, list[str]] = {}
@@ -20,7 +34,8 @@ def analysis_inputs(run_folder: str, log_folder: str | None) -> list[str]:
         for pattern in ("attempt_*", "nodes/*/attempt_*"):
             for path in glob(f"{escape(folder)}/{pattern}/nccl_trace_rank_*"):
                 dumps.setdefault(int(os.path.dirname(path).rpartition("_")[2]), []).append(path)
-    profiles = glob(f"{escape(profile_folder(run_folder))}/*")
+    windows = [folder for folder in window_folders(run_folder) if glob(f"{escape(folder)}/*.gz")]
+    profiles = glob(f"{escape([profile_folder(run_folder), *windows][-1])}/rank*")
     if not dumps:
         return sorted(profiles)
     return sorted([*dumps[max(dumps)], *(path for path in profiles if not path.endswith(".flight.json"))])

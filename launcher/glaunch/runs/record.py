@@ -1,5 +1,6 @@
 """Writing the record of a run while it goes on. No failure here ever ends the job."""
 
+import json
 import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,13 +17,14 @@ from glaunch.plan.model import Plan
 from glaunch.plan.node_context import NodeContext
 from glaunch.runs import liveness, node_status, storage
 from glaunch.runs.attempts import AttemptWriter
-from glaunch.runs.log_parts import MESSAGES
+from glaunch.runs.log_parts import MESSAGES, SAID
 from glaunch.runs.outcome import Outcome, RunState, WorkerExit
 from glaunch.runs.retention import note_ended
 
 _ROOM = 2048
 """Bytes that `run.json` holds in reserve, so that a full disk cannot keep the outcome from being stored."""
 _LONGEST_BRIEF_ERROR = 100
+_MOST_MESSAGES = 10_000
 
 
 class Record:
@@ -44,6 +46,7 @@ class Record:
         self._is_node_record = here.node_index is not None
         self._lock: int | None = None
         self._warned = False
+        self._messages_noted = 0
         self._earlier = AttemptWriter(here.folder)
         self.project = project_folder(os.getcwd())
         self._shown = job.not_secret
@@ -102,6 +105,17 @@ class Record:
             node_status.add_event(self.folder, kind, attempt, scrubbed(message, self.secrets))
             if kind in ("start", "restart"):
                 self._save_status(RunState.RUNNING)
+
+    def note_message(self, text: str) -> None:
+        if self.folder and self._messages_noted < _MOST_MESSAGES:
+            self._messages_noted += 1
+            entry = {
+                "format": 1,
+                "time": time.time(),
+                "text": scrubbed(messages.uncoloured(text), self.secrets),
+            }
+            with suppress(OSError), open(f"{self.folder}/{SAID}", "a") as file:
+                file.write(json.dumps(entry) + "\n")
 
     def attempt_started(
         self, started: float, plan: Plan, port: int, pids: Mapping[int, int], log_folder: str | None

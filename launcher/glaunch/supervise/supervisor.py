@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing, suppress
+from typing import Any
 
 from glaunch import messages
 from glaunch.diagnosis.probes import Probes
@@ -31,6 +32,7 @@ from glaunch.runs.outcome import Outcome, RunState, WorkerExit
 from glaunch.runs.record import Record
 from glaunch.supervise.attempt import Attempt, AttemptContext
 from glaunch.supervise.leftovers import fate_of_leftovers, named
+from glaunch.supervise.monitoring import Monitoring
 from glaunch.supervise.restart_messages import explained
 from glaunch.supervise.restart_policy import RestartPolicy
 from glaunch.supervise.store import Store
@@ -63,7 +65,13 @@ def supervise(planner: Planner, plan: Plan, record: Record, on_started: Callable
         stack.callback(lambda: reaper.close(wait=reaper.is_empty))
         routing = Routing(job, plan, planner.context, record.folder, record.secrets)
         relay = stack.enter_context(closing(Relay(routing.consoles)))
-        stack.enter_context(messages.routed_to(relay.say))
+
+        def say(text: str) -> None:
+            if routing.record_folder:  # In the relay's turn, so that it gets its place among the output.
+                relay.submit(lambda: record.note_message(text))
+            relay.say(text)
+
+        stack.enter_context(messages.routed_to(say))
         loop = stack.enter_context(
             closing(EventLoop(signals, reaper, relay, job.time_limit, routing.fit_terminals))
         )
@@ -110,6 +118,9 @@ class _Supervisor:
         self._probes = Probes(loop, self._job)
         self._probes.on_question = self._rendezvous.gather_snapshots
         record.listens_at(self._probes.name)
+        self._monitoring = Monitoring(
+            planner.context, record.folder, loop, self._probes, self._rendezvous, self._tell_finding
+        )
         self._observers = None
         if hooks := planner.registry.callers("glaunch_event"):
             from glaunch.supervise.observers import Observers
@@ -182,6 +193,7 @@ class _Supervisor:
         )
         if rendezvous.listener:
             self._store = Store(self._job, rendezvous.listener, self._loop, self._probes)
+        self._monitoring.begin_attempt(number, plan)
         attempt = Attempt(self._job, plan, number, context)
         messages.trace(f"attempt {number}: starting {len(plan.workers)} workers, master port {rdzv.port}")
         started = time.time()
@@ -213,6 +225,7 @@ class _Supervisor:
 
         rendezvous = self._rendezvous
         has_heard_of_displacement = rendezvous.abort_reason == DISPLACED
+        self._monitoring.send_rest()
         decision = rendezvous.agree(self._report(attempt, rdzv), decide)
         if attempt.has_leftovers:
             self._settle_leftovers(attempt, decision)
@@ -223,6 +236,7 @@ class _Supervisor:
         culprit = attempt.exits.get(decision.failure["rank"]) if decision.failure else None
         if (failure := culprit or attempt.failure) and not decision.should_restart:
             error_files.pass_up(attempt.error_file(failure.rank), failure)
+        self._monitoring.end_attempt(is_last=not decision.should_restart and decision.status != "pending")
         self._announce(decision)
         if decision.should_restart:
             from glaunch.supervise.devices import await_free_devices
@@ -281,6 +295,9 @@ class _Supervisor:
         )
         if self._observers and is_speaker:
             self._observers.tell(kind, message, **more)
+
+    def _tell_finding(self, finding: dict[str, Any]) -> None:
+        self._tell("finding", finding["message"], finding=finding)
 
     def _wait_for_output(self) -> None:
         """Wait for a slow reader as any program would. Once the job is to end, not for one that has stalled."""

@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 from polars import col
 
+from glaunch.analysis.report.run_charts import run_charts
 from glaunch.analysis.runner import Analysis
 from glaunch.errors import GlaunchError
 from glaunch.host.cpu_lists import format_cpu_list
@@ -47,12 +48,17 @@ def _content(analysis: Analysis, title: str) -> dict[str, Any]:
         "title": title,
         "source": analysis.profile.format,
         "ranks": format_cpu_list(ranks),
-        "findings": [{"kind": found.kind, "message": found.message} for found in analysis.findings],
+        "findings": [
+            {"kind": found.kind, "message": found.message, "advice": found.advice}
+            for found in analysis.findings
+        ],
         "blamed": sorted(
             {rank for found in analysis.findings if found.kind == "slow_rank" for rank in found.ranks}
         ),
         "skipped": analysis.skipped,
     }
+    if analysis.measured:
+        content["run"] = run_charts(analysis.profile, analysis.measured, content["blamed"])
     if "breakdown" in tables:
         content["breakdown"] = tables["breakdown"].drop_nulls("compute_us").to_dict(as_series=False)
     if "matrix_sum" in tables:

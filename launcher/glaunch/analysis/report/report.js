@@ -49,9 +49,42 @@ function rankAxis(title, count) {
 function drawFindings() {
   const element = section(page, "findings", "Findings");
   if (!data.findings.length) add(element, "p", "Nothing stands out.", "finding none");
-  for (const { kind, message } of data.findings) {
-    add(element, "p", message, kind === "missing_rank" ? "finding missing_rank" : "finding");
+  for (const { kind, message, advice } of data.findings) {
+    const box = add(element, "p", message, kind === "missing_rank" ? "finding missing_rank" : "finding");
+    if (advice) add(box, "span", advice, "advice");
   }
+}
+
+function drawRun({ pace, goodput, hidden, charts: series, lines }) {
+  const total = goodput.reduce((sum, [, us]) => sum + us, 0);
+  const colours = ["#3b74b8", "#c5ccd6", "#8d99a8", "#5aa469", "#c62828", "#e8952f", "#dfe3e8"];
+  const parts = goodput.map(([name, us], index) => ({
+    type: "bar", orientation: "h", x: [us / 1e6], y: [""], marker: { color: colours[index] }, hoverinfo: "name",
+    name: `${name} ${time(us)} (${Math.round((100 * us) / total)}%)`, hoverlabel: { namelength: -1 },
+  })).filter((part) => part.x[0] >= 0.05);
+  chart(section(page, "goodput", "Where the run's time went", `${pace}.`), parts, {
+    barmode: "stack", height: 130, showlegend: true, margin: { t: 0, r: 10, b: 0, l: 0 },
+    legend: { orientation: "h", traceorder: "normal", y: -0.4 }, xaxis: { ticksuffix: " s" },
+  });
+  const hint = `Older history is coarser.${hidden ? ` ${hidden} more ranks are in history.csv.` : ""}`;
+  const grid = add(section(page, "history", "Over the run", hint), "div", undefined, "pair");
+  const others = ["#3b74b8", "#5aa469", "#e8952f", "#7e57c2", "#00897b", "#8d6e63", "#546e7a", "#9e9d24"];
+  for (const { title, ranks } of series) {
+    const end = Math.max(...ranks.map(({ seconds }) => seconds.at(-1)));
+    const [unit, size] = end > 10800 ? ["hours", 3600] : end > 300 ? ["minutes", 60] : ["seconds", 1];
+    chart(grid, ranks.map(({ rank, seconds, y }, index) => ({
+      type: "scatter", mode: y.length > 30 ? "lines" : "lines+markers", name: `rank ${rank}`, x: seconds.map((s) => s / size), y,
+      line: data.blamed.includes(rank) ? { color: "#c62828", width: 2.5 } : { color: others[index], width: 1.5 },
+    })), {
+      height: 260, title: { text: title, x: 0, xref: "paper", font: { size: 14 } },
+      xaxis: { title: { text: unit }, rangemode: "tozero" }, yaxis: { rangemode: "tozero" },
+    });
+  }
+  const doing = { input: "input", gc: "garbage collection", compute: "computing", wait: "waiting", sleep: "sleep or I/O" };
+  if (!lines.length) return;
+  table(section(page, "lines", "Busiest lines", "By samples of each rank's main thread."),
+    ["Line", "Function", "Doing", "Mean of the ranks", "Most", "On rank"],
+    lines.map((row) => [`${row.file}:${row.line}`, row.function, doing[row.kind] ?? "own code", time(row.mean_us), time(row.most_us), row.worst]), 3);
 }
 
 function drawBreakdown({ rank, ...columns }) {
@@ -89,6 +122,7 @@ document.title = `glaunch: ${data.title}`;
 add(page, "h1", data.title);
 add(page, "p", `${data.source}, ranks ${data.ranks}`, "hint");
 drawFindings();
+if (data.run) drawRun(data.run);
 if (data.breakdown?.rank.length) drawBreakdown(data.breakdown);
 const pair = add(page, "div", undefined, "pair");
 if (data.waits) {

@@ -7,17 +7,18 @@ from contextlib import suppress
 from glaunch.remote.agent.folders import walk
 from glaunch.remote.agent.wire import PIECE, Wire
 
-_RECORDS = ("status.json", "run.json")
+_RECORDS = ("history.json", "latest.json", "status.json", "run.json")
+_LARGE = 1 << 16
 
 
 class Mirror:
     def __init__(self, folder: str, sizes: dict[str, int]) -> None:
         """`sizes` are those of the files that the client has."""
         self._folder, self._sizes = folder, sizes
-        self._records: dict[str, bytes] = {}
+        self._records: dict[str, object] = {}
 
     def send_news(self, wire: Wire, *, with_files: bool, has_ended: bool) -> bool:
-        """Without `with_files`, only `run.json` and `status.json`. Artifacts may change until the job `has_ended`."""
+        """Without `with_files`, only the JSON documents. Artifacts may change until the job `has_ended`."""
         # Read first and sent last: by the time that it tells of the end, the logs are whole.
         records = self._changed_records()
         present = {
@@ -29,8 +30,7 @@ class Mirror:
         for path in [path for path in self._sizes if path not in present and _is_wanted(path)]:
             del self._sizes[path]
             wire.send("gone", path=path)
-        # Likewise the messages, which speak of the logs.
-        ordered = sorted(present, key=lambda path: (path.endswith("messages.log"), len(path), path))
+        ordered = sorted(present, key=_turn)
         for path in ordered if with_files else ():
             size, known = present[path].st_size, self._sizes.get(path)
             if known is None or known < size or (known != size and not _only_grows(path)):
@@ -41,14 +41,17 @@ class Mirror:
         return is_new
 
     def _changed_records(self) -> dict[str, bytes]:
-        """By content, since a file system's times may be coarse."""
+        """By content, since a file system's times may be coarse. A large one is not read at every look."""
         changed = {}
         for path in (
             path for name in _RECORDS for path in glob.glob(f"nodes/*/{name}", root_dir=self._folder)
         ):
             with open(f"{self._folder}/{path}", "rb") as file:
-                if (data := file.read()) != self._records.get(path):
-                    changed[path] = self._records[path] = data
+                status = os.fstat(file.fileno())
+                version = (status.st_size, status.st_mtime_ns) if status.st_size > _LARGE else file.read()
+                if version != self._records.get(path):
+                    file.seek(0)
+                    changed[path], self._records[path] = file.read(), version
         return changed
 
     def _send_file(self, wire: Wire, path: str, offset: int, size: int) -> None:
@@ -60,6 +63,11 @@ class Mirror:
                 offset = self._sizes[path] = offset + len(data)
                 if offset >= size or not data:
                     return
+
+
+def _turn(path: str) -> tuple[bool, bool, int, str]:
+    """A log's times come before it. Messages and a profile's status come after what they speak of."""
+    return path.endswith(("messages.log", ".status")), not path.endswith("times.log"), len(path), path
 
 
 def _only_grows(path: str) -> bool:

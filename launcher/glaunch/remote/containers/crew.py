@@ -190,7 +190,8 @@ class Crew:
         return False
 
     def _is_in_attempt(self, index: int) -> bool:
-        kinds = [event["kind"] for event in node_status.events(self._run.folder) if event["node"] == index]
+        events = node_status.events(self._run.folder)
+        kinds = [event["kind"] for event in events if event["node"] == index and event["kind"] != "finding"]
         return kinds[-1:] in (["start"], ["restart"]) and self.nodes[index].state != "waiting"
 
     def _let_go(self, node: ContainerNode) -> None:

@@ -207,6 +207,16 @@ class ContainerRun(JobRun):
         return [rescue for rescue in rescues if rescue.exists]
 
     @contextmanager
+    def first_node(self) -> Iterator[ContainerNode]:
+        if self.look_up():
+            with closing(self.crew) as crew:
+                crew.look()
+                if 0 in crew.nodes:
+                    yield crew.nodes[0]
+                    return
+        raise GlaunchError(f"run {self.run.id} has no workers now.")
+
+    @contextmanager
     def visit(self, timeout: float) -> Iterator[list[ContainerNode]]:
         """Every node's folder on the volume, through one small container."""
         with self.provider.visitor(self.job, timeout) as shell, ExitStack() as stack:

@@ -2,10 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager
 from typing import Any
 
-from glaunch.errors import GlaunchError
 from glaunch.provider import Launch, Provider, Request, refuse_node_rank
 from glaunch.remote.containers import layout
 from glaunch.remote.containers.job_run import ContainerRun
@@ -106,11 +105,15 @@ class ContainerProvider(SchedulerProvider):
             own.give_up()
 
     def stacks(self, run: Run) -> list[dict[str, Any]]:
-        if (own := ContainerRun(self, run)).look_up():
-            with closing(own.crew) as crew:
-                if crew.look() and 0 in crew.nodes:
-                    return crew.nodes[0].stacks()
-        raise GlaunchError(f"run {run.id} has no workers now.")
+        with ContainerRun(self, run).first_node() as node:
+            return node.stacks()
+
+    def refresh(self, run: Run) -> None:
+        Provider.refresh(self, run)
+
+    def send_file(self, run: Run, name: str, data: bytes) -> None:
+        with ContainerRun(self, run).first_node() as node:
+            node.put_in_record(name, data)
 
     def fetch(self, run: Run, globs: Sequence[str]) -> Fetched | None:
         return ContainerRun(self, run).fetch(globs)

@@ -26,7 +26,8 @@ PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signa
 # A scheduler may remove all nodes when one ends, so each waits: for the others to begin saving, then to finish.
 TIMEOUTS = {"saving": 30, "files.json": 1800}
 LIST_EVERY_BYTES, LIST_EVERY_SECONDS = 1 << 20, 1.0
-MOST_EVENTS = 100
+MOST_EVENTS, MOST_RANKS = 100, 16
+FIRST_NEWS, SLOWEST_NEWS = 4, 60
 
 
 class Node:
@@ -78,7 +79,13 @@ class Node:
         self.child = subprocess.Popen(command, cwd=workdir, stdin=subprocess.DEVNULL)
         if self.stop_signal:
             self.child.send_signal(self.stop_signal)
-        code = self.child.wait()
+        pause = FIRST_NEWS
+        while (code := self.child.poll()) is None:
+            try:
+                self.child.wait(pause)
+            except subprocess.TimeoutExpired:
+                self.tell_measurements()
+                pause = min(2 * pause, SLOWEST_NEWS)
         return code if code >= 0 else 128 - code
 
     def write_spec(self) -> str:
@@ -125,8 +132,20 @@ class Node:
     def tell(self, news: Any) -> None:
         say(f"node {self.rank} recorded {json.dumps(news)}")
 
+    def tell_measurements(self) -> None:
+        """Of many ranks, those that fit a line: first the ones that a finding names."""
+        try:
+            with open(f"{self.record}/nodes/{self.rank}/latest.json") as file:
+                latest = json.load(file)
+        except (OSError, ValueError):
+            return
+        blamed = {rank for finding in latest["findings"] for rank in finding["ranks"]}
+        rows = sorted(latest["ranks"], key=lambda row: row["rank"] not in blamed)[:MOST_RANKS]
+        self.tell({**latest, "ranks": rows})
+
     def tell_record(self) -> None:
         """The log is the one way home that every job has."""
+        self.tell_measurements()
         for name in ("events.jsonl", "status.json"):
             try:
                 with open(f"{self.record}/nodes/{self.rank}/{name}") as file:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from glaunch.runs import node_status, storage
 from glaunch.runs.log_reader import LogChunk
+from glaunch.runs.measurements import LATEST
 from glaunch.runs.outcome import Outcome, RunState, WorkerExit
 
 LINE_MARK = "[{rank} {stream} #{attempt}] "
@@ -57,12 +58,12 @@ def outcome_of_exits(run_id: str, exits: Sequence[NodeExit]) -> Outcome | None:
 
 
 def keep_node_news(run_folder: str, lines: Sequence[str]) -> None:
-    """Store the status and the events that a node has printed. Lines that are read again change nothing."""
+    """Store the status, the events and the measurements that a node has printed. Lines that are read again change nothing."""
     for found in filter(None, map(_RECORD_LINE.fullmatch, lines)):
         with suppress(*storage.DAMAGED):
             os.makedirs(folder := f"{run_folder}/nodes/{int(found[1])}", 0o700, exist_ok=True)
-            if "state" in (news := json.loads(found[2])):
-                storage.write_document(f"{folder}/{node_status.STATUS}", news)
+            if {"state", "ranks"} & (news := json.loads(found[2])).keys():
+                storage.write_document(f"{folder}/{node_status.STATUS if 'state' in news else LATEST}", news)
                 continue
             with open(f"{folder}/{node_status.EVENTS}", "a+") as file:
                 file.seek(0)

@@ -1,6 +1,7 @@
 """The base of providers that hand a job to a scheduler."""
 
 import os
+import time
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from glaunch.remote.scheduler.delivery import SharedFiles, Uploads
 from glaunch.remote.scheduler.job_run import JobRun
 from glaunch.remote.scheduler.log_copy import copied_logs
 from glaunch.remote.scheduler.log_follower import LogFollower
+from glaunch.remote.scheduler.log_lines import keep_node_news
 from glaunch.remote.scheduler.model import (
     JobState,
     LogPage,
@@ -32,6 +34,9 @@ from glaunch.runs.log_reader import LogChunk
 from glaunch.runs.outcome import Outcome
 from glaunch.runs.run import Run, stored
 from glaunch.runs.stop import stop_timeout
+
+_RECENT = 120
+"""Seconds of a log in which a running node has printed its measurements."""
 
 
 class SchedulerProvider(Provider):
@@ -204,6 +209,20 @@ class SchedulerProvider(Provider):
                 f"{self.title} gives no way to ask a node from here. A hang is explained in the job's logs."
             )
         return super().stacks(run)
+
+    def refresh(self, run: Run) -> None:
+        super().refresh(run)
+        if self.has_log_api and not (run.is_attached or run.outcome) and (own := JobRun(self, run)).look_up():
+            watcher = JobWatcher(self, own.job, is_quiet=True)
+            for _, lines in LogFollower(watcher, since=time.time() - _RECENT).so_far():
+                keep_node_news(run.folder, lines)
+
+    def send_file(self, run: Run, name: str, data: bytes) -> None:
+        if self.has_log_api:
+            raise UsageError(
+                f"{self.title} gives no way to reach a node from here. Launch the job with --profile."
+            )
+        super().send_file(run, name, data)
 
     def fetch(self, run: Run, globs: Sequence[str]) -> Fetched | None:
         if not self.has_log_api:

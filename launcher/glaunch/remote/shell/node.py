@@ -152,6 +152,10 @@ class ShellNode:
         answer = self.connection.ask("ask_launcher", b"stacks\n", socket=self.record["socket"])["answer"]
         return list(json.loads(answer or "[]"))
 
+    def put_in_record(self, name: str, data: bytes) -> None:
+        path = f"../../node-{self.index}/record/{name}"
+        self.connection.ask("place_file", data, path=path, mark=None, offset=0, mode=0o600)
+
     def send_results(self, paths: list[str], fetch: Fetch) -> None:
         try:
             for path, write in self.download(paths):

@@ -129,6 +129,11 @@ class HostsProvider(Provider):
         with self._visit(run, "look") as visit:
             return visit.remote.stacks() if visit else []
 
+    def send_file(self, run: Run, name: str, data: bytes) -> None:
+        with self._visit(run, "look") as visit:
+            if visit:
+                visit.remote.send_file(name, data)
+
     def fetch(self, run: Run, globs: Sequence[str]) -> Fetched | None:
         if not run.facts.get("remote_folder"):
             return None

@@ -203,6 +203,10 @@ class SshRun(ExitStack):
         """As for `Provider.stacks`."""
         return self._nodes[0].stacks()
 
+    def send_file(self, name: str, data: bytes) -> None:
+        """As for `Provider.send_file`."""
+        self._nodes[0].put_in_record(name, data)
+
     def remove(self) -> bool:
         """Remove the run's files from the hosts, if it has ended and all that it made is here. True if so."""
         return self._collector.remove()

@@ -54,6 +54,8 @@ class Line:
         self._dump_signal, self._no_signal = dump_signal, sockets.MSG_NOSIGNAL
         self._beaten = 0.0
         self.before_failing: Callable[[], object] = bool
+        self.before_leaving: Callable[[], object] = bool
+        self.on_beat: Callable[[], object] = bool
         self._lock = __import__("_thread").RLock()
         self.send("hello", rank)
         faulthandler.register(dump_signal, self.socket.fileno())
@@ -82,11 +84,13 @@ class Line:
         return connection, answer, int.from_bytes(extras[0][2], sys.byteorder) if extras else None
 
     def beat(self) -> None:
+        self.on_beat()
         if self.interval and (now := time.monotonic()) - self._beaten > self.interval / 2:
             self._beaten = now
             self.send("step")
 
     def _say_goodbye(self) -> None:
+        self.before_leaving()
         # Python keeps an uncaught exception here, whichever hook has shown it.
         if (error := getattr(sys, "last_value", None)) is None:
             self.send("leaving")

@@ -5,10 +5,13 @@ from __future__ import annotations
 import _thread
 import functools
 import json
+import os
 import select
 import signal
 import sys
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -22,17 +25,23 @@ def start(torch: Any, line: Any, probe: Any) -> None:
         reader = collectives.Collectives(torch, probe.load("recorder"), counts_calls=bool(line.interval))
         watcher = _ProbeThread(torch, reader, line, probe)
         line.before_failing = watcher.tell_last_calls
-        # Unknown to `threading`, and born with every signal blocked, so that it takes none of the script's.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            _thread.start_new_thread(watcher.run, ())
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with suppress(Exception):
+            watcher.start_measuring()
+        _spawn(watcher.run)
         if line.interval:
             import_module("torch.optim.optimizer").register_optimizer_step_post_hook(watcher.on_step)
         watcher.watch_clean_up()
     with suppress(Exception):
         _host_other_ports(sys.modules["torch.distributed.rendezvous"], line.master_port)
+
+
+def _spawn(run: Callable[[], None]) -> None:
+    """Unknown to `threading`, and born with every signal blocked, so that it takes none of the script's."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        _thread.start_new_thread(run, ())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class _ProbeThread:
@@ -42,6 +51,25 @@ class _ProbeThread:
         self._has_stepped = False
         self._steps = 0
         self._progress = collectives.progress()
+        self._meter: Any = None
+        self._chores: list[list[Any]] = []
+        """Each is when it is due, what to do, and what gives the pause after it."""
+        if line.interval:
+            self._repeat(self._tell_of_progress, lambda: line.interval)
+
+    def start_measuring(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        sampler = self._probe.load("sampler").Sampler(_spawn)
+        self._meter = self._probe.load("meter").Meter(self._torch, sampler)
+        self._meter.watch()
+        self._line.on_beat, self._line.before_leaving = (
+            self._meter.beat,
+            functools.partial(self._report, True),
+        )
+        self._repeat(sampler.sample, sampler.pause)
+        pause = min(max(int(os.environ.get("WORLD_SIZE", "1")) / 128, 1), 8)
+        self._repeat(self._report, lambda: pause)
 
     def on_step(self, *_: object) -> None:
         self._has_stepped = True
@@ -55,12 +83,37 @@ class _ProbeThread:
             questions = select.poll()
             questions.register(self._line.socket.fileno(), select.POLLIN)
             while self._line.is_open:
-                if not questions.poll(self._line.interval * 1000 or None):
-                    self._tell_of_progress()
-                elif self._line.socket.recv(64):
-                    self._send_snapshot()
+                chore = min(self._chores, key=lambda one: one[0], default=None)
+                if not questions.poll(max(chore[0] - time.monotonic(), 0) * 1000 if chore else None):
+                    assert chore is not None
+                    with suppress(Exception):
+                        chore[1]()
+                    chore[0] = time.monotonic() + chore[2]()
+                elif requests := self._line.socket.recv(1 << 16):
+                    self._obey(requests)
                 else:
                     return
+
+    def _repeat(self, action: Callable[[], None], pause: Callable[[], float]) -> None:
+        self._chores.append([time.monotonic() + pause(), action, pause])
+
+    def _obey(self, requests: bytes) -> None:
+        """A line of JSON asks for a profile, and anything else for a snapshot."""
+        lines = requests.split(b"\n")
+        for line in lines:
+            if line.startswith(b"{") and self._meter and not self._meter.window:
+                window = self._probe.load("profiling").Window
+                self._meter.window = window(self._torch, self._probe.load("collectives"), **json.loads(line))
+        if any(line and not line.startswith(b"{") for line in lines):
+            self._send_snapshot()
+
+    def _report(self, is_last: bool = False) -> None:
+        """If glaunch is not reading, the measurements wait: the script must never block on them."""
+        with suppress(Exception):
+            room = select.poll()
+            room.register(self._line.socket.fileno(), select.POLLOUT)
+            if room.poll(0) and ((report := self._meter.report())["step"] or not is_last):
+                self._line.send("measured", json.dumps({**report, "is_last": is_last}, separators=(",", ":")))
 
     def tell_last_calls(self) -> None:
         with suppress(Exception):

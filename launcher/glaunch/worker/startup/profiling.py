@@ -9,6 +9,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 
@@ -25,15 +26,28 @@ class Window:
         self._profiler: Any = None
         self._label: Any = None
         self._groups: dict[str, dict[str, str]] = {}
-        self._is_over = self._is_busy = self._has_saved = False
+        self._is_over = self._is_busy = self._has_saved = self._is_installed = False
 
     def watch(self) -> None:
+        """From the worker's start."""
+        self._safely(self._hook_optimizers)
         self._safely(self._install)
 
-    def _install(self) -> None:
-        from importlib import import_module
+    def on_step(self, steps: int) -> bool:
+        """In place of `watch`, for a job that runs already. Says whether the window is over."""
+        self._steps = steps
+        if not self._is_installed and self._torch.autograd._profiler_enabled():
+            self._safely(lambda: self._finish("another profiler is running"))
+        elif not self._is_installed and steps >= self._first:
+            self._safely(lambda: self._finish("the request came too late"))
+        self._safely(self._advance if self._is_installed else self._install)
+        return self._is_over
 
+    def _hook_optimizers(self) -> None:
         import_module("torch.optim.optimizer").register_optimizer_step_post_hook(self._on_step)
+
+    def _install(self) -> None:
+        self._is_installed = True
         for owner in (self._torch.profiler.profile, self._torch.autograd.profiler.profile):
             owner.__init__ = self._yielding(owner.__init__)
         atexit.register(self._safely, self._finish)

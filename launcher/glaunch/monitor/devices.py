@@ -1,0 +1,114 @@
+"""What each rank's GPU says of itself: NVIDIA's through NVML, and AMD's through its driver's files."""
+
+import glob
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+from glaunch.host.model import Device
+
+_PAUSE = 1.0
+_SMOOTHING = 0.3
+"""NVML's figure for use covers only a fraction of a second."""
+# NVML's bits. A GPU at its power cap is normal, and counts only with a clock below its peers'.
+_THROTTLING = {0x20 | 0x40: "heat", 0x4 | 0x80: "power", 0x8: "hardware"}
+
+
+class Devices:
+    """They are read in a thread, since a failing GPU can keep a call for minutes."""
+
+    def __init__(self, pci_folder: str = "/sys/bus/pci/devices") -> None:
+        self._pci_folder = pci_folder
+        self._wanted: dict[int, tuple[str, Device | None]] = {}
+        self.readings: dict[int, dict[str, Any]] = {}
+        """By rank."""
+        self._thread = threading.Thread(target=self._run, name="devices", daemon=True)
+
+    def watch(self, rank: int, uuid: str, planned: Device | None) -> None:
+        """`uuid` is that of the GPU that the rank really uses, if its torch tells."""
+        self._wanted[rank] = uuid, planned
+        if not self._thread.ident:
+            self._thread.start()
+
+    def read(self) -> None:
+        for rank, (uuid, planned) in list(self._wanted.items()):
+            is_amd = planned is not None and planned.kind == "amd"
+            found = (
+                _from_files(f"{self._pci_folder}/{planned.pci}")
+                if planned and is_amd
+                else _from_nvml(uuid, planned)
+            )
+            before = self.readings.get(rank, {}).get("device_percent")
+            if before is not None and "device_percent" in found:
+                found["device_percent"] = round(before + _SMOOTHING * (found["device_percent"] - before))
+            if {"device_bytes", "device_total_bytes"} <= found.keys():
+                found["device_free_bytes"] = found["device_total_bytes"] - found["device_bytes"]
+            self.readings[rank] = found
+
+    def _run(self) -> None:
+        while True:
+            self.read()
+            time.sleep(_PAUSE)
+
+
+def _from_nvml(uuid: str, planned: Device | None) -> dict[str, Any]:
+    if not (nvml := _nvml()) or not (uuid or (planned and planned.kind == "nvidia")):
+        return {}
+    try:
+        gpu = (
+            nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+            if uuid
+            else nvml.nvmlDeviceGetHandleByPciBusId(planned and planned.pci)
+        )
+    except nvml.NVMLError:
+        return {}
+
+    def throttling() -> str:
+        reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
+        return next((name for bits, name in _THROTTLING.items() if reasons & bits), "")
+
+    questions = {
+        "device_percent": lambda: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+        "device_bytes": lambda: nvml.nvmlDeviceGetMemoryInfo(gpu).used,
+        "device_total_bytes": lambda: nvml.nvmlDeviceGetMemoryInfo(gpu).total,
+        "device_celsius": lambda: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+        "device_mhz": lambda: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
+        "device_throttled": throttling,
+    }
+    return _answers(questions, (nvml.NVMLError,))
+
+
+def _from_files(folder: str) -> dict[str, Any]:
+    def number(pattern: str, unit: int = 1) -> int:
+        with open(min(glob.glob(f"{folder}/{pattern}"))) as file:
+            return int(file.read()) // unit
+
+    questions: dict[str, Callable[[], Any]] = {
+        "device_percent": partial(number, "gpu_busy_percent"),
+        "device_bytes": partial(number, "mem_info_vram_used"),
+        "device_total_bytes": partial(number, "mem_info_vram_total"),
+        "device_celsius": partial(number, "hwmon/*/temp?_input", 1000),
+        "device_mhz": partial(number, "hwmon/*/freq1_input", 10**6),
+    }
+    return _answers(questions, (OSError, ValueError))
+
+
+def _answers(questions: dict[str, Callable[[], Any]], errors: tuple[type[Exception], ...]) -> dict[str, Any]:
+    """Each GPU supports only some."""
+    answers = {}
+    for key, ask in questions.items():
+        with suppress(*errors):
+            answers[key] = ask()
+    return answers
+
+
+@cache
+def _nvml() -> Any:
+    with suppress(Exception):  # There may be no driver.
+        (nvml := import_module("pynvml")).nvmlInit()
+        return nvml
+    return None

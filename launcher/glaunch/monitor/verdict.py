@@ -1,0 +1,179 @@
+"""Weighing what stood out in each period. A finding needs much of the run, or a long stretch of it."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from glaunch.analysis.api import Finding
+from glaunch.analysis.wording import Site, finding, short_time
+from glaunch.diagnosis.formatting import named
+from glaunch.monitor.comparison import Comparison, Observation
+from glaunch.monitor.own_time import own_time
+from glaunch.monitor.pauses import Pauses, Recurring
+from glaunch.monitor.slowdown import SlowdownWatch
+from glaunch.monitor.steps import FEWEST_STEPS, Period, busiest
+
+_MUCH_OF_THE_RUN, _LONG_STRETCH_US = 0.3, 20e6
+_LEAST_LOSS_US, _LEAST_CONTENTION_US = 0.5e6, 1.5e6
+_STALL_US, _STALL_SHARE, _LONG_STALL_US = 1e6, 0.05, 30e6
+_RECURRING_SHARE = 0.15
+_MOST_SITES = 50
+
+
+@dataclass
+class _Evidence:
+    """Times are microseconds, in the periods in which it was observed."""
+
+    first_step: int
+    ranks: set[int] = field(default_factory=set)
+    lost: float = 0
+    time: float = 0
+    steps: int = 0
+    periods: int = 0
+    stretch: float = 0
+    longest_stretch: float = 0
+    causes: dict[str | None, float] = field(default_factory=dict)
+    sites: dict[str | None, dict[Site, float]] = field(default_factory=dict)
+
+    @property
+    def cause(self) -> str | None:
+        return max(self.causes, key=self.causes.__getitem__)
+
+    def add(self, seen: Observation, time: float, steps: int) -> None:
+        self.ranks.update(seen.ranks)
+        self.lost, self.time, self.steps = self.lost + seen.lost, self.time + time, self.steps + steps
+        self.periods, self.stretch = self.periods + 1, self.stretch + time
+        self.longest_stretch = max(self.longest_stretch, self.stretch)
+        self.causes[seen.cause] = self.causes.get(seen.cause, 0) + seen.lost
+        sites = Counter(self.sites.get(seen.cause, {}))
+        sites.update(seen.sites)
+        self.sites[seen.cause] = dict(sites.most_common(_MOST_SITES))
+
+
+class Verdict:
+    def __init__(self) -> None:
+        self.pauses = Pauses()
+        self.time, self.steps = 0.0, 0
+        """Of the ordinary steps."""
+        self._evidence: dict[tuple[str, int | None], _Evidence] = {}
+        self._slowdown = SlowdownWatch()
+        self._is_lockstep = True
+        self._ranks: Collection[int] = ()
+
+    def begin_attempt(self) -> None:
+        self._slowdown = SlowdownWatch()
+
+    def add(
+        self, period: Period, with_devices: Collection[int], devices: Mapping[int, Mapping[str, Any]]
+    ) -> None:
+        ordinary = self.pauses.take_out(period, with_devices)
+        first = next(iter(ordinary.values()))
+        time, steps = sum(step.wall for step in first), sum(step.steps for step in first)
+        self.time, self.steps, self._ranks = self.time + time, self.steps + steps, ordinary.keys()
+        if len(first) < FEWEST_STEPS:
+            return
+        own = {
+            rank: own_time(rows, period.loader_sites.get(rank, Counter()), rank in with_devices)
+            for rank, rows in ordinary.items()
+        }
+        self._is_lockstep = period.is_lockstep
+        seen = Comparison(own, period.is_lockstep, devices).observations()
+        slowdown = self._slowdown.observe(own)
+        # One fault is one finding: the rank if there is one, and otherwise that it was not always so.
+        if slowdown and not any(found.kind in ("slow_rank", "uneven_work") for found in seen):
+            seen = [slowdown, *(found for found in seen if (found.kind, None) in self._evidence)]
+        keyed = {(found.kind, found.ranks[0] if found.kind == "slow_rank" else None): found for found in seen}
+        for key, evidence in self._evidence.items():
+            evidence.stretch *= key in keyed
+        for key, found in keyed.items():
+            self._evidence.setdefault(key, _Evidence(first[0].number)).add(found, time, steps)
+
+    @property
+    def stalled(self) -> float:
+        return sum(found.lost for found in self.pauses.unexplained.values() if not found.is_regular)
+
+    @property
+    def paused(self) -> float:
+        return (
+            self.pauses.intended
+            + sum(found.lost for found in self.pauses.unexplained.values())
+            - self.stalled
+        )
+
+    def findings(self, *, sure_at: int | None) -> list[Finding]:
+        """With `sure_at`, the step that a running job is at, only those that more steps are unlikely to take back."""
+        groups: dict[object, list[tuple[str, _Evidence]]] = {}
+        for (kind, _), evidence in self._evidence.items():
+            is_lasting = (
+                evidence.time >= _MUCH_OF_THE_RUN * self.time or evidence.longest_stretch >= _LONG_STRETCH_US
+            )
+            is_large = evidence.lost >= (
+                _LEAST_CONTENTION_US if evidence.cause == "cpu_contention" else _LEAST_LOSS_US
+            )
+            if is_lasting and is_large and (evidence.periods > 1 or sure_at is None):
+                site = busiest(evidence.sites[evidence.cause])
+                groups.setdefault((kind, evidence.cause, site and site[2]), []).append((kind, evidence))
+        return [*map(self._of_ordinary_steps, groups.values()), *self._of_long_steps(sure_at)]
+
+    def _of_ordinary_steps(self, alike: Sequence[tuple[str, _Evidence]]) -> Finding:
+        kind, worst = max(alike, key=lambda pair: pair[1].lost)
+        ranks = sorted({rank for _, evidence in alike for rank in evidence.ranks})
+        share, lost = worst.lost / worst.time, short_time(worst.lost / worst.steps)
+        cost = f"{lost} a step ({min(share, 1):.0%})"
+        if worst.steps < 0.7 * self.steps and kind != "slowdown":
+            cost += f" in {worst.steps:,} of the steps"
+        if kind == "slowdown":
+            before, after = (short_time(time / worst.steps) for time in (worst.time - worst.lost, worst.time))
+            what = f"from about step {worst.first_step:,} on, a step takes {after} in place of {before}"
+        else:
+            what = self._sentence(kind, ranks, cost)
+        return finding(kind, ranks, what, worst.cause, busiest(worst.sites[worst.cause]), share)
+
+    def _sentence(self, kind: str, ranks: Sequence[int], cost: str) -> str:
+        is_one = len(ranks) == 1
+        if kind == "slow_rank" and self._is_lockstep:
+            return f"{named(ranks)} hold{'s' * is_one} the others up by {cost}"
+        if kind == "slow_rank":
+            return f"{named(ranks)} {'is' if is_one else 'are'} slower than the others by {cost}"
+        if kind == "uneven_work":
+            return f"the late rank keeps changing, and holds the others up by {cost}"
+        return f"{'the job loses' if is_one else 'all ranks lose'} {cost}"
+
+    def _of_long_steps(self, sure_at: int | None) -> Iterator[Finding]:
+        total = self.time + self.stalled + self.paused
+        for found in self.pauses.unexplained.values():
+            ranks, share = sorted(found.ranks), found.lost / total
+            if found.cause in ("input", "gc") and found.count >= 3 and share >= _RECURRING_SHARE:
+                kind = self._kind_of_recurring(found)
+                if not any(own == kind for own, _ in self._evidence):
+                    cost = f"{short_time(found.lost / found.count)} in each of {found.count:,} steps ({share:.0%})"
+                    yield finding(
+                        kind, ranks, self._sentence(kind, ranks, cost), found.cause, found.site, share
+                    )
+            elif self._is_stall(found, share, sure_at):
+                (longest, step), who = (
+                    found.longest,
+                    f" for {named(ranks)}" if 0 < len(ranks) < len(self._ranks) else "",
+                )
+                what = f"step {step:,} stalled {short_time(longest)}{who} ({share:.0%})"
+                if found.count > 1:
+                    what = f"{found.count:,} steps stalled up to {short_time(longest)}{who} ({share:.0%})"
+                yield finding("stall", ranks, what, found.cause, found.site, share)
+
+    def _kind_of_recurring(self, found: Recurring) -> str:
+        if found.ranks.total() >= 0.75 * found.count * len(self._ranks):
+            return "input_bound" if found.cause == "input" else "host_bound"
+        return "slow_rank" if min(found.ranks.values()) >= 0.75 * found.count else "uneven_work"
+
+    def _is_stall(self, found: Recurring, share: float, sure_at: int | None) -> bool:
+        longest = found.longest[0]
+        if found.is_regular or self.steps < FEWEST_STEPS:
+            return False
+        # A checkpoint that is not called one would have come again by then.
+        is_sure = (
+            sure_at is None
+            or found.cause not in ("code", "compute")
+            or sure_at > found.last + 1.3 * found.gap + 12
+        )
+        return is_sure and (longest >= _LONG_STALL_US or (longest >= _STALL_US and share >= _STALL_SHARE))

@@ -1,0 +1,175 @@
+"""Timing a worker's steps, its waits for input and its garbage collections. It touches no device.
+
+A step ends with a step of the leading optimizer. A script with none is counted in heartbeats, or else in batches.
+"""
+
+from __future__ import annotations
+
+import _thread
+import functools
+import gc
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import perf_counter, thread_time
+from typing import Any
+
+UNITS = ("batch", "heartbeat", "optimizer")
+"""A later one takes over from an earlier one."""
+OTHER_DATA, NEW_EPOCH, PROFILED = 1, 2, 4
+_QUICK_STEP = 0.002
+_BURST, _BETWEEN_BURSTS = 32, 512
+"""Of quick steps, only bursts are timed one by one."""
+_TAKES_OVER_AFTER = 10
+_MOST_SOURCES = 10_000
+_NOTABLE_COLLECTION = 0.002
+
+
+class Meter:
+    def __init__(self, torch: Any, sampler: Any) -> None:
+        self._torch, self._sampler = torch, sampler
+        self._main = _thread.get_ident()
+        self._is_compiling = (
+            getattr(getattr(torch, "compiler", None), "is_compiling", None)
+            or getattr(torch._utils, "is_compiling", None)
+            or bool
+        )
+        self._unit, self._leader = -1, 0
+        self._others: dict[int, int] = {}
+        """How often each other optimizer or data set has stepped since the leading one did."""
+        self._steps = self._timed = self._flags = self._dataset = self._is_stepping = 0
+        self._is_quick = False
+        self._input = self._input_cpu = self._gc = self._gc_began = 0.0
+        self._last = (perf_counter(), thread_time(), 0.0)
+        self._rows: deque[list[Any]] = deque(maxlen=5000)
+        self._device: str | None = None
+        self.window: Any = None
+        """A profile that is under way. It is told of each step."""
+
+    def watch(self) -> None:
+        optimizers, data = sys.modules["torch.optim.optimizer"], sys.modules["torch.utils.data.dataloader"]
+        gc.callbacks.append(self._on_collection)
+        self._time_input(data._BaseDataLoaderIter, "__next__", self._on_batch)
+        self._time_input(data.DataLoader, "__iter__", self._on_epoch)
+        optimizers.register_optimizer_step_pre_hook(self._before_step)
+        optimizers.register_optimizer_step_post_hook(self._after_step)
+
+    def beat(self) -> None:
+        if not self._is_compiling():
+            self._count(1, 1)
+
+    def report(self) -> dict[str, Any]:
+        """What has happened since the last one. Times are microseconds."""
+        rows = [self._rows.popleft() for _ in range(len(self._rows))]
+        for row in rows:
+            row[-1] = [[*key, round(seconds * 1e6)] for key, seconds in list(row[-1].items())]
+        return {
+            "unit": UNITS[self._unit] if self._steps else None,
+            "step": self._steps,
+            "idle_us": round((perf_counter() - self._last[0]) * 1e6),
+            "rows": rows,
+            "device": self._device,
+            **self._sampler.report(),
+        }
+
+    def _before_step(self, *_: object) -> None:
+        if (
+            not self._is_compiling()
+        ):  # What changes in compiled code would have it compiled again at every step.
+            self._is_stepping = 1
+
+    def _after_step(self, optimizer: object, *_: object) -> None:
+        if not self._is_compiling() and self._is_stepping:  # A subclass's step may call its base's.
+            self._is_stepping = 0
+            self._count(2, id(optimizer))
+
+    def _on_batch(self, batches: Any) -> None:
+        dataset = id(getattr(batches, "_dataset", None))
+        if dataset != self._dataset:
+            self._dataset = dataset
+            self._flags |= OTHER_DATA
+        self._count(0, dataset)
+
+    def _on_epoch(self, loader: object) -> None:
+        self._flags |= NEW_EPOCH
+
+    def _count(self, unit: int, source: int) -> None:
+        if unit < self._unit or _thread.get_ident() != self._main:
+            return
+        if unit > self._unit:
+            self._unit, self._leader, self._steps, self._timed, self._is_quick = unit, source, 0, 0, False
+            self._rows.clear()
+        if source != self._leader:
+            self._others[source] = count = self._others.get(source, 0) + 1
+            if count < _TAKES_OVER_AFTER and len(self._others) < _MOST_SOURCES:
+                return
+            self._leader = source
+        self._others.clear()
+        self._steps += 1
+        with suppress(Exception):
+            if (
+                not self._is_quick
+                or self._steps % _BETWEEN_BURSTS <= _BURST
+                or perf_counter() - self._last[0] > 0.5
+            ):
+                self._end_row()
+            if self.window and self.window.on_step(self._steps):
+                self.window = None
+
+    def _end_row(self) -> None:
+        now = perf_counter(), thread_time(), self._sampler.queued()
+        wall, cpu, queued = now[0] - self._last[0], now[1] - self._last[1], now[2] - self._last[2]
+        count = self._steps - self._timed
+        if self.window or getattr(self._torch.autograd.profiler, "_is_profiler_enabled", False):
+            self._flags |= PROFILED
+        times = (wall, self._input, self._gc, max(cpu - self._input_cpu - self._gc, 0), queued)
+        self._rows.append(
+            [self._steps, count, *[round(t * 1e6) for t in times], self._flags, self._sampler.take()]
+        )
+        self._last, self._timed, self._is_quick = now, self._steps, wall < _QUICK_STEP * count
+        self._input = self._input_cpu = self._gc = self._flags = 0
+        if self._steps <= 2:
+            self._sampler.note_loop(sys._getframe())
+            self._device = self._find_device()
+
+    def _find_device(self) -> str | None:
+        """Its UUID, or empty if that is not known. `None` if the rank computes on the CPU."""
+        if self._torch.cuda.is_initialized():
+            return str(
+                getattr(self._torch.cuda.get_device_properties(self._torch.cuda.current_device()), "uuid", "")
+            )
+        distributed = self._torch.distributed
+        has_group = distributed.is_available() and distributed.is_initialized()
+        backends = str(distributed.get_backend()) if has_group else "gloo"
+        return None if backends in ("undefined", "mpi") or "gloo" in backends else ""
+
+    def _time_input(self, owner: Any, name: str, then: Callable[[Any], None]) -> None:
+        method, sampler = getattr(owner, name), self._sampler
+
+        @functools.wraps(method)
+        def timed(instance: Any) -> Any:
+            if self._is_compiling() or sampler.is_in_input or _thread.get_ident() != self._main:
+                return method(instance)
+            sampler.is_in_input, sampler.forks = True, 0
+            began, cpu, collecting = perf_counter(), thread_time(), self._gc
+            try:
+                result = method(instance)
+            finally:
+                sampler.is_in_input, collecting = False, self._gc - collecting
+                self._input += perf_counter() - began - collecting
+                self._input_cpu += thread_time() - cpu - collecting
+            then(instance)
+            return result
+
+        setattr(owner, name, timed)
+
+    def _on_collection(self, phase: str, info: object) -> None:
+        if phase == "start":
+            self._gc_began = perf_counter()
+            return
+        seconds = perf_counter() - self._gc_began
+        self._gc += seconds
+        if seconds > _NOTABLE_COLLECTION:
+            with suppress(Exception):
+                self._sampler.note_collection(sys._getframe(), seconds)
