@@ -21,6 +21,7 @@ nav:
       - doctor.md
       - failures.md
       - hangs.md
+      - slow.md
       - analysis.md
   - How to run elsewhere:
       - nodes.md

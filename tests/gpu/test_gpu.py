@@ -173,3 +173,57 @@ def test_finished_batches_are_not_pending(glaunch):
     for rank in (0, 1):
         glaunch.await_mark(f"done{rank}")
     assert [worker["pending"] for worker in glaunch.stacks()] == [None, None]
+
+
+MEASURED = """
+    join()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).to(DEVICE))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    def decode(batch):
+        time.sleep(DELAY)
+    for _ in torch.utils.data.DataLoader(range(60), collate_fn=decode):
+        (loss := model(ones()).sum()).backward()
+        optimizer.step()
+        loss.item()
+    dist.barrier()
+"""
+
+
+def measured(glaunch):
+    return json.loads((glaunch.record / "latest.json").read_text())
+
+
+def test_the_rank_that_waits_for_input_is_named_and_not_its_peers(glaunch, ranks):
+    assert (
+        glaunch.run(MEASURED.replace("DELAY", f"0.1 * (RANK == {ranks - 1})"), "--nproc-per-node", ranks) == 0
+    )
+    [found] = measured(glaunch)["findings"]
+    assert (found["ranks"], found["cause"], found["function"]) == ([ranks - 1], "input", "decode")
+
+
+@one_gpu
+def test_a_gpus_use_memory_and_temperature_are_read(glaunch):
+    pytest.importorskip("pynvml")
+    assert glaunch.run(MEASURED.replace("DELAY", "0.1")) == 0
+    [row] = measured(glaunch)["ranks"]
+    assert (
+        row["device_percent"] is not None,
+        row["device_bytes"] > 1 << 20,
+        10 < row["device_celsius"] < 110,
+    ) == (True,) * 3
+
+
+@one_gpu
+def test_measuring_neither_synchronises_nor_allocates(glaunch):
+    code = """
+        optimizer = torch.optim.SGD([ones().requires_grad_()], 0.1)
+        allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+        torch.cuda._sleep(FOREVER)
+        for _ in torch.utils.data.DataLoader(range(40)):
+            optimizer.step()
+            time.sleep(0.05)
+        is_unchanged = torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+        os._exit(0 if is_unchanged and not torch.cuda.current_stream().query() else 1)
+    """
+    assert glaunch.run(code) == 0
+    assert measured(glaunch)["steps"] > 2

@@ -39,7 +39,7 @@ class JobMonitor:
         self._earlier, self._verdict = earlier, Verdict()
         self._began = earlier.get("began", began)
         self._spent: dict[str, float] = dict.fromkeys(GOODPUT, 0.0)
-        self._steps = earlier.get("steps", 0)
+        self._steps = earlier.get("steps") or 0
         """Of the earlier attempts."""
         self._ranks: dict[int, _Rank] = {}
         self._accounted_until = earlier.get("updated", began)
@@ -133,7 +133,7 @@ class JobMonitor:
             "updated": now,
             "attempt": self._attempt,
             "unit": leader and leader.unit,
-            "steps": self._steps + self._steps_of_attempt(),
+            "steps": self._steps + self._steps_of_attempt() or None,
             "step_us": round(step_us) if step_us else earlier.get("step_us"),
             "goodput": {key: max(round(time), 0) for key, time in spent.items()},
             "findings": self.findings(),

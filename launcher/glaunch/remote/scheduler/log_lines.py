@@ -63,7 +63,8 @@ def keep_node_news(run_folder: str, lines: Sequence[str]) -> None:
         with suppress(*storage.DAMAGED):
             os.makedirs(folder := f"{run_folder}/nodes/{int(found[1])}", 0o700, exist_ok=True)
             if {"state", "ranks"} & (news := json.loads(found[2])).keys():
-                storage.write_document(f"{folder}/{node_status.STATUS if 'state' in news else LATEST}", news)
+                name = node_status.STATUS if "state" in news else LATEST
+                storage.write_document(f"{folder}/{name}", news)
                 continue
             with open(f"{folder}/{node_status.EVENTS}", "a+") as file:
                 file.seek(0)

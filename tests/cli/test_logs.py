@@ -1,0 +1,79 @@
+"""`glaunch logs` on a long job."""
+
+import json
+import re
+import subprocess
+from datetime import datetime
+
+import pytest
+
+from support.project import wait_for
+
+# Each line is written only once the launcher has stored the one before.
+IN_TURNS = """
+    import glob
+    def stored():
+        paths = glob.glob(f"{os.environ['GLAUNCH_HOME']}/runs/*/attempt_{ATTEMPT}/*/std???.log")
+        return sum(open(path).read().count("\\n") for path in paths)
+    for number in range(6):
+        while stored() < number: time.sleep(0.005)
+        if number % 2 == RANK:
+            time.sleep(0.02)
+            print("line", ATTEMPT, number, file=sys.stderr if number % 3 else sys.stdout, flush=True)
+    while stored() < 6: time.sleep(0.005)
+    sys.exit(3 * (RANK == 1 and ATTEMPT == 0))
+"""
+LINES = [[f"[{number % 2}] line {attempt} {number}" for number in range(6)] for attempt in range(2)]
+
+
+def logs(project, *words):
+    result = project.run("logs", *words, stderr=subprocess.STDOUT)
+    assert result.code == 0, result
+    return [line for line in result.out.splitlines() if not re.search("^(.{24})?  |binding gives", line)]
+
+
+@pytest.fixture(params=[(), ("--detach",)], ids=["attached", "detached"])
+def ran(project, request):
+    project.run(*request.param, "--nproc-per-node", 2, "--max-restarts", 1, project.script(IN_TURNS))
+    wait_for(lambda: project.show()["status"] == "succeeded")
+    return project
+
+
+def test_ranks_streams_and_messages_come_in_the_order_of_time(ran):
+    lines = logs(ran)
+    assert (lines[:6], lines[7:]) == (LINES[0], ["glaunch: attempt 1", *LINES[1]])
+    assert lines[6].startswith("glaunch: warning: rank 1")
+    assert logs(ran, "--tail", 2)[-2:] == LINES[1][4:]
+    assert logs(ran, "--tail", 0) == []
+    stamped = logs(ran, "--timestamps")
+    assert ([line[24:] for line in stamped], stamped) == (lines, sorted(stamped, key=lambda line: line[:23]))
+    times = [json.loads(line)["time"] for line in ran.run("logs", "--json").out.splitlines()]
+    moment = datetime.fromtimestamp(times[9] - 0.001).isoformat()
+    assert logs(ran, "--since", moment)[1:] == LINES[1][3:]
+    assert logs(ran, "--since", "1h") == lines
+
+
+def test_a_record_without_times_reads_rank_by_rank(project):
+    project.run("--nproc-per-node", 2, project.script("print('a', RANK); print('b', RANK, end='')"))
+    for path in project.state.rglob("*.times.log"):
+        path.unlink()
+    assert logs(project, "--since", "1s") == ["[0] a 0", "[0] b 0", "[1] a 1", "[1] b 1"]
+    assert logs(project, "--timestamps", "--rank", 1, "--tail", 1) == ["-" * 23 + " b 1"]
+
+
+def test_following_from_the_tail_repeats_and_misses_nothing(project):
+    project.script("""
+        print(*range(5000), sep="\\n", end="", flush=True)
+        ready(); await_mark("go")
+        print("th\\nlast")
+    """)
+    project.run("--detach", "train.py")
+    wait_for(lambda: project.run("logs", "--tail", 1).out == "4999")
+    follower = project.start("logs", "--follow", "--tail", 2)
+    assert follower.stdout.read(5) == b"4998\n"
+    project.write("go")
+    assert follower.stdout.read() == b"4999th\nlast\n"
+
+
+def test_a_bad_time_is_one_message(project):
+    assert project.run("logs", "--since", "25:99").is_one_message(2, "such as 10m, 14:30")

@@ -1,0 +1,171 @@
+"""Verdicts on simulated jobs, whose every time is known."""
+
+import json
+import random
+
+import pytest
+
+from glaunch.monitor.job import JobMonitor
+from simulated_run import simulate
+
+SITE = ["data.py", 41, "decode"]
+
+
+def run(step, ranks=4, steps=200, folder=None, **options):
+    (monitor := JobMonitor(folder, ranks, 0)).begin_attempt(0)
+    return monitor.latest(simulate(monitor, ranks, steps, step, **options))
+
+
+def verdict(step, **options):
+    found = run(step, **options)["findings"]
+    return [(one["kind"], one["ranks"], one["cause"], one["function"]) for one in found]
+
+
+def when(condition, **times):
+    return lambda rank, step: {**times, "site": SITE} if condition(rank, step) else {}
+
+
+@pytest.mark.parametrize(
+    ("times", "cause", "function"),
+    [
+        ({"input": 48_000}, "input", "decode"),
+        ({"gc": 48_000}, "gc", "decode"),
+        ({"sleep": 48_000}, "code", "decode"),
+        ({"cpu": 148_000}, "compute", "train"),
+        ({"queued": 48_000}, "cpu_contention", None),
+    ],
+)
+def test_a_slow_rank_has_its_cause_line_and_share(times, cause, function):
+    [found] = run(when(lambda rank, step: rank == 2, **times))["findings"]
+    assert (found["kind"], found["ranks"], found["cause"], found["function"]) == (
+        "slow_rank",
+        [2],
+        cause,
+        function,
+    )
+    assert (found["share"], bool(found["advice"])) == (0.32, True)
+    assert found["message"].startswith("Rank 2 holds the others up by 48 ms a step (32%)")
+
+
+ALL = [0, 1, 2, 3]
+FAULTS = {
+    "a slow node": (when(lambda r, s: r >= 2, input=50_000), ("slow_rank", [2, 3], "input", "decode")),
+    "bursts": (
+        when(lambda r, s: r == 1 and s % 4 == 0, input=900_000),
+        ("slow_rank", [1], "input", "decode"),
+    ),
+    "rare collections": (
+        when(lambda r, s: r == 1 and s % 20 == 0, gc=900_000),
+        ("slow_rank", [1], "gc", "decode"),
+    ),
+    "from the middle": (when(lambda r, s: r == 3 and s > 100, gc=80_000), ("slow_rank", [3], "gc", "decode")),
+    "in turns": (when(lambda r, s: s % 4 == r, gc=80_000), ("uneven_work", ALL, "gc", "decode")),
+    "input on all": (when(lambda r, s: True, input=60_000), ("input_bound", ALL, "input", "decode")),
+    "collections on all": (when(lambda r, s: True, gc=60_000), ("host_bound", ALL, "gc", "decode")),
+    "a stall": (when(lambda r, s: (r, s) == (0, 90), sleep=5_000_000), ("stall", [0], "code", "decode")),
+    "a slowdown": (when(lambda r, s: s > 100, input=70_000), ("slowdown", ALL, "input", "decode")),
+    "a leak": (
+        lambda r, s: {"readings": {"family_bytes": (1 << 30) + (r == 1) * s * (4 << 20)}},
+        ("memory_growth", [1], None, None),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_one_finding(fault):
+    step, expected = FAULTS[fault]
+    assert verdict(step) == [expected]
+
+
+def noisy(rank, step):
+    return {"cpu": round(random.Random(rank * 1000 + step).gauss(100_000, 6000)), "input": 3000}
+
+
+HEALTHY = {
+    "noise": noisy,
+    "warm-up": when(lambda r, s: s <= 4, cpu=9_000_000),
+    "one evaluation": when(lambda r, s: (r, s) == (0, 90), sleep=8_000_000, is_aside=True),
+    "a regular pause under any name": when(lambda r, s: r == 0 and s % 50 == 0, sleep=3_000_000),
+    "a short disturbance": when(lambda r, s: r == 2 and 100 < s < 115, queued=100_000),
+    "a cache that fills": lambda r, s: {"readings": {"family_bytes": (1 << 30) + min(s, 90) * (8 << 20)}},
+    "memory that comes and goes": lambda r, s: {
+        "readings": {"family_bytes": (1 << 30) + s % 40 * (20 << 20)}
+    },
+}
+
+
+@pytest.mark.parametrize("habit", HEALTHY)
+def test_a_healthy_job_has_no_finding(habit):
+    assert verdict(HEALTHY[habit]) == []
+
+
+def test_a_short_job_has_no_finding():
+    assert verdict(when(lambda r, s: r == 2, input=300_000), steps=8) == []
+
+
+def test_a_leak_says_when_the_memory_runs_out():
+    def step(rank, number):
+        return {
+            "cpu": 998_000,
+            "readings": {"family_bytes": (1 << 30) + number * (2 << 20), "free_bytes": 4800 << 20},
+        }
+
+    [found] = run(step)["findings"]
+    assert (
+        found["message"]
+        == "The memory of ranks 0-3 grows by 120 MB a minute. At that rate it runs out in 10m00s."
+    )
+
+
+def test_with_a_device_a_rank_that_spins_where_it_waits_is_not_blamed():
+    slow = when(lambda rank, step: rank == 2, input=48_000)
+    assert verdict(slow, device="") == [("slow_rank", [2], "input", "decode")]
+    assert verdict(when(lambda rank, step: rank == 2, cpu=150_000), device="") == []
+
+
+def test_a_slow_host_costs_nothing_while_its_device_has_work():
+    busy = {"readings": {"device_percent": 98}}
+    assert verdict(lambda rank, step: {**busy, "input": 48_000 * (rank == 2)}, device="") == []
+
+
+def test_a_throttled_device_is_named_only_if_it_is_slower_than_its_peers():
+    def clocks(*mhz):
+        return lambda rank, step: {"readings": {"device_mhz": mhz[rank], "device_throttled": "power"}}
+
+    assert verdict(clocks(1700, 1680, 1100, 1710), device="") == [("slow_rank", [2], "device", None)]
+    assert verdict(clocks(1700, 1680, 1690, 1710), device="") == []
+
+
+def test_goodput_accounts_for_all_the_time_also_across_restarts_and_launchers(tmp_path):
+    def step(rank, number):
+        pause = {"sleep": 4_000_000, "is_aside": number == 50, "site": SITE} if number in (50, 80) else {}
+        return {"cpu": 98_000, **pause}
+
+    (monitor := JobMonitor(str(tmp_path), 2, 0)).begin_attempt(0)
+    end = simulate(monitor, 2, 100, step, start=7)
+    (monitor := JobMonitor(str(tmp_path), 2, end + 1)).begin_attempt(1)
+    latest = monitor.latest(
+        simulate(monitor, 2, 100, lambda rank, number: {"cpu": 98_000}, start=end + 30) + 2
+    )
+    seconds = {key: round(time / 1e6, 1) for key, time in latest["goodput"].items()}
+    spent = {
+        "steps_us": 19.6,
+        "startup_us": 7.2,
+        "pauses_us": 4,
+        "stalls_us": 4,
+        "restarts_us": 30.2,
+        "ending_us": 2,
+    }
+    assert (seconds, latest["steps"], [found["kind"] for found in latest["findings"]]) == (
+        spent,
+        200,
+        ["stall"],
+    )
+
+
+def test_old_history_is_coarser_and_loses_no_step(tmp_path):
+    run(lambda rank, step: {"cpu": 1_000_000}, ranks=2, steps=5000, folder=str(tmp_path))
+    buckets = json.loads((tmp_path / "history.json").read_text())["buckets"]
+    widths = [bucket["width"] for bucket in buckets]
+    assert (widths == sorted(widths, reverse=True), widths[-1], len(widths) < 400) == (True, 1, True)
+    assert sum(bucket["ranks"]["1"][0] for bucket in buckets) == 4998

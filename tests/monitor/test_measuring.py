@@ -1,0 +1,172 @@
+"""Real jobs under the probe."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from support.project import ROOT, free_port
+
+TRAINING = """
+    import torch, torch.distributed as dist
+    from torch.utils.data import DataLoader
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0.1)
+"""
+SLOW_INPUT = (
+    TRAINING
+    + """
+    def decode(batch):
+        time.sleep(0.2 * (RANK == 1))
+    dist.init_process_group("gloo")
+    for step, _ in enumerate(DataLoader(range(int(sys.argv[1])), collate_fn=decode, num_workers=int(sys.argv[2]))):
+        dist.all_reduce(torch.ones(1))
+        optimizer.step()
+    print("done")
+"""
+)
+EVENTS = """
+    import json
+    def glaunch_event(event):
+        if event.kind == "finding":
+            json.dump(event.finding, open("finding.json", "w"))
+"""
+
+
+def brief(finding):
+    return [finding[key] for key in ("kind", "ranks", "cause", "file", "function")]
+
+
+@pytest.mark.any_torch
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_plain_launch_closes_with_the_rank_the_cause_and_the_line(project, workers):
+    result = project.run("--nproc-per-node", 2, project.script(SLOW_INPUT), 16, workers)
+    assert result.out == "done\ndone\n"
+    closing = r"glaunch: 16 steps of \d+ ms\. Rank 1 holds the others up by .*, waiting for input at train.py:\d+ in decode\.\n  Raise"
+    assert re.search(closing, result.err), result
+    shown = project.show()
+    assert brief(shown["findings"][0]) == ["slow_rank", [1], "input", "train.py", "decode"]
+    assert "Rank 1 holds" in project.run("show").out
+    assert 0 < shown["goodput"]["share"] < 1
+
+
+def test_a_finding_on_another_node_reaches_plugins_while_the_job_runs(project):
+    project.script(SLOW_INPUT)
+    words = [
+        "-p",
+        project.write("events.py", EVENTS),
+        "--nnodes",
+        2,
+        "--master-port",
+        free_port(),
+        "train.py",
+        10**5,
+        0,
+    ]
+    nodes = [project.start("--name", f"node{node}", "--node-rank", node, *words) for node in (0, 1)]
+    project.await_marks("finding.json")
+    profiled = project.run("profile", "node0", "--steps", 2, "--json").json
+    assert (profiled["ranks"], profiled["source"]) == ([0, 1], "kineto")
+    assert [row["rank"] for row in project.run("top", "node1", "--json").json["ranks"]] == [1]
+    nodes[0].terminate()
+    assert "Rank 1 holds" in project.finish(nodes[0]).err
+    assert "holds" not in project.finish(nodes[1]).err
+    assert brief(json.loads((project.path / "finding.json").read_text()))[:3] == ["slow_rank", [1], "input"]
+
+
+def test_a_rank_that_waits_in_a_later_line_is_not_blamed(project):
+    shutil.copy(ROOT / "benchmarks/queued_backend.py", project.path)
+    project.script(
+        TRAINING
+        + """
+    import queued_backend
+    def upload():
+        time.sleep(0.2)
+    device = queued_backend.init_process_group()
+    for step in range(20):
+        if RANK == 1:
+            upload()
+        dist.all_reduce(torch.ones(1))
+        optimizer.step()
+        device.read()
+    """
+    )
+    assert project.run("--nproc-per-node", 2, "train.py").code == 0
+    assert list(map(brief, project.show()["findings"])) == [["slow_rank", [1], "code", "train.py", "upload"]]
+
+
+LOOPS = {
+    "accumulation": ("for n, _ in enumerate(DataLoader(range(40))):\n  if n % 4 == 3: optimizer.step()", "optimizer", 10),
+    "two optimizers": ("other = torch.optim.Adam([weight])\nfor _ in range(12): optimizer.step(); other.step()", "optimizer", 12),
+    "a subclass": (
+        "class Own(torch.optim.SGD):\n  def step(self): super().step()\nown = Own([weight], 0.1)\nfor _ in range(7): own.step()",
+        "optimizer",
+        7,
+    ),
+    "quick steps": ("for _ in range(3000): optimizer.step()", "optimizer", 3000),
+    "no optimizer": ("for _ in zip(DataLoader(range(9)), DataLoader(range(10))): pass", "batch", 9),
+    "heartbeats": ("import glaunch\nfor _ in range(6): glaunch.heartbeat()", "heartbeat", 6),
+    "no steps": ("", None, None),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_steps_are_counted_as_the_user_would(project, loop):
+    code, unit, steps = LOOPS[loop]
+    project.write("loop.py", code)
+    assert project.run(project.script(TRAINING + "    exec(open('loop.py').read())")).code == 0
+    shown = project.show()
+    assert (shown["unit"], shown["steps"], shown["findings"]) == (unit, steps, [])
+
+
+@pytest.mark.any_torch
+def test_the_probe_changes_no_result_and_causes_no_compilation(project):
+    project.script("""
+        import random, torch
+        torch.manual_seed(0), random.seed(0)
+        model, graphs = torch.nn.Linear(4, 4), []
+        optimizer = torch.optim.Adam(model.parameters())
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph
+        step = torch.compile(lambda: optimizer.step(), backend=backend)
+        forward = torch.compile(model, backend=backend)
+        for batch in torch.utils.data.DataLoader(torch.randn(24, 4), shuffle=True):
+            (loss := forward(batch).square().sum()).backward()
+            step()
+            time.sleep(0.01)
+        print(loss.item().hex(), random.random(), len(graphs))
+    """)
+    watched = project.run("train.py")
+    assert (watched.code, project.show()["steps"]) == (0, 24), watched
+    assert project.run("--no-probe", "train.py").out == watched.out
+    assert (project.show()["steps"], project.show()["findings"]) == (None, [])
+
+
+def test_a_restart_counts_against_the_goodput(project):
+    project.script(
+        TRAINING + "    for _ in range(12): optimizer.step(); time.sleep(0.01)\n    sys.exit(ATTEMPT == 0)"
+    )
+    assert project.run("--max-restarts", 1, "train.py").code == 0
+    shown = project.show()
+    assert (shown["steps"], shown["goodput"]["restarts_us"] > 0) == (24, True)
+
+
+def test_a_recipe_reads_the_measurements_of_a_run_with_no_profile(project):
+    recipe = """
+        import glaunch
+        class Total(glaunch.Recipe):
+            "Counts steps."
+            name = "total"
+            def run(self, profile, tables):
+                message = f"{profile.history['steps'].sum()} steps, {profile.lines['function'].unique().to_list()}"
+                return glaunch.RecipeResult(findings=[glaunch.Finding(kind="total", ranks=[], message=message)])
+        def glaunch_analysis_recipe(): return Total()
+    """
+    project.run(project.script(TRAINING + "    for _ in range(12): optimizer.step(); time.sleep(0.05)"))
+    analysis = project.run("analyze", "--json", "-p", project.write("total.py", recipe)).json
+    assert ([found["message"] for found in analysis["findings"]], analysis["skipped"]) == (
+        ["10 steps, ['<module>']"],
+        [],
+    )
