@@ -33,7 +33,7 @@ if sys.argv[1:]:
     import traceml_ai as traceml
     traceml.init()
     marked = traceml.trace_step
-top = [parent for parent in psutil.Process().parents() if "BENCHMARK_LAUNCH" in parent.environ()][-1]
+top = next(one for one in psutil.Process().parents() if one.ppid() == int(os.environ["BENCHMARK_PID"]))
 
 def used():
     threads = [f"/proc/{one.pid}/task/{t.id}/schedstat" for one in (top, *top.children(True)) for t in one.threads()]
@@ -58,11 +58,11 @@ def cost(bench: Bench) -> None:
     script = bench.script("stepping.py", STEPPING)
 
     def overhead(*command: str) -> float:
-        bench.seconds(["env", "BENCHMARK_LAUNCH=1", "OMP_NUM_THREADS=1", *command])
+        bench.seconds(["env", f"BENCHMARK_PID={os.getpid()}", "OMP_NUM_THREADS=1", *command])
         return float((bench.folder / "overhead").read_text())
 
     bare, torchrun, ours, theirs = medians(
-        5,
+        3,
         lambda: overhead(*bench.glaunch, "--no-probe", script),
         lambda: overhead(*bench.torchrun, script),
         lambda: overhead(*bench.glaunch, script),

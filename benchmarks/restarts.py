@@ -49,31 +49,6 @@ if dist.get_rank() == 0:
     print(min(batches))
 dist.barrier()
 """
-ACCOUNTING = """
-import os, sys, threading, time, timeit, psutil, torch, torch.distributed as dist
-from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
-dist.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512))
-optimizer, points = torch.optim.SGD(model.parameters(), 0.0), torch.randn(256, 512)
-(watcher,) = set(sys._current_frames()) - {thread.ident for thread in threading.enumerate()}
-launcher = next(parent for parent in psutil.Process().parents() if parent.name() == "glaunch")
-
-def clocks():
-    with open(f"/proc/{launcher.pid}/schedstat") as counts:
-        launchers = int(counts.read().split()[0]) / 1e9
-    return time.perf_counter(), time.clock_gettime(time.pthread_getcpuclockid(watcher)), launchers
-
-before = clocks()
-for _ in range(2000):
-    model(points).sum().backward()
-    optimizer.step()
-step, watchers, launchers = ((end - start) / 2000 for start, end in zip(before, clocks()))
-(hook,) = hooks.values()
-call = timeit.timeit(lambda: hook(optimizer, (), {}), number=100_000) / 100_000
-if dist.get_rank() == 0:
-    print(step, call, watchers, launchers)
-dist.barrier()
-"""
 # With one rank, a call is little but its bookkeeping. The recorder takes the Python stack, so that is 30 deep.
 RECORDING = """
 import timeit, torch, torch.distributed as dist
@@ -165,14 +140,6 @@ def watch(bench: Bench) -> None:
     print_header("The quickest 20 DDP steps in 4 runs", "`--no-probe`", "`--hang-timeout 10`", "Difference")
     print_row("A step", f"{bare * 1000:.2f} ms", f"{watched * 1000:.2f} ms", f"{watched / bare - 1:+.1%}")
 
-    # That difference is mostly noise, so the work is also counted where it is done.
-    words[-1] = bench.script("accounting.py", ACCOUNTING)
-    counted = bench.start([*bench.glaunch, "--hang-timeout", "10", *words], subprocess.PIPE).communicate()[0]
-    step, *parts = map(float, counted.split())
-    print_header(f"CPU time in a {step * 1000:.1f} ms step", "Microseconds", "Share")
-    for title, part in zip(("The step hook", "The worker's watching thread", "glaunch"), parts, strict=True):
-        print_row(title, f"{part * 1e6:.1f}", f"{part / step:.3%}")
-
     script = bench.script("recording.py", RECORDING)
 
     def call(*flags: str) -> float:
@@ -182,7 +149,7 @@ def watch(bench: Bench) -> None:
         )
 
     extra = call("--hang-timeout", "10") - call("--no-probe", "--env", "TORCH_FR_BUFFER_SIZE=0")
-    print_row("Recording and counting one collective", f"{extra * 1e6:.1f}", f"{extra / step:.3%}")
+    print_row("Recording and counting one collective", "", "", f"{extra * 1e6:.1f} µs")
 
 
 if __name__ == "__main__":

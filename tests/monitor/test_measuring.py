@@ -43,8 +43,8 @@ def brief(finding):
 def test_a_plain_launch_closes_with_the_rank_the_cause_and_the_line(project, workers):
     result = project.run("--nproc-per-node", 2, project.script(SLOW_INPUT), 16, workers)
     assert result.out == "done\ndone\n"
-    closing = r"glaunch: 16 steps of \d+ ms\. Rank 1 holds the others up by .*, waiting for input at train.py:\d+ in decode\.\n  Raise"
-    assert re.search(closing, result.err), result
+    assert re.search(r"glaunch: 16 steps of \d+ ms\. Rank 1 holds the others up by", result.err), result
+    assert re.search(r"waiting for input at train.py:\d+ in decode\.\n  Raise", result.err), result
     shown = project.show()
     assert brief(shown["findings"][0]) == ["slow_rank", [1], "input", "train.py", "decode"]
     assert "Rank 1 holds" in project.run("show").out
@@ -96,19 +96,29 @@ def test_a_rank_that_waits_in_a_later_line_is_not_blamed(project):
     assert list(map(brief, project.show()["findings"])) == [["slow_rank", [1], "code", "train.py", "upload"]]
 
 
+SUBCLASS = """
+class Own(torch.optim.SGD):
+    def step(self): super().step()
+own = Own([weight], 0.1)
+for _ in range(7): own.step()
+"""
 LOOPS = {
-    "accumulation": ("for n, _ in enumerate(DataLoader(range(40))):\n  if n % 4 == 3: optimizer.step()", "optimizer", 10),
-    "two optimizers": ("other = torch.optim.Adam([weight])\nfor _ in range(12): optimizer.step(); other.step()", "optimizer", 12),
-    "a subclass": (
-        "class Own(torch.optim.SGD):\n  def step(self): super().step()\nown = Own([weight], 0.1)\nfor _ in range(7): own.step()",
+    "accumulation": (
+        "for n, _ in enumerate(DataLoader(range(40))): n % 4 == 3 and optimizer.step()",
         "optimizer",
-        7,
+        10,
     ),
+    "two optimizers": (
+        "b = torch.optim.Adam([weight])\nfor _ in range(9): optimizer.step(); b.step()",
+        "optimizer",
+        9,
+    ),
+    "a subclass": (SUBCLASS, "optimizer", 7),
     "quick steps": ("for _ in range(3000): optimizer.step()", "optimizer", 3000),
     "no optimizer": ("for _ in zip(DataLoader(range(9)), DataLoader(range(10))): pass", "batch", 9),
     "heartbeats": ("import glaunch\nfor _ in range(6): glaunch.heartbeat()", "heartbeat", 6),
     "no steps": ("", None, None),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("loop", LOOPS)

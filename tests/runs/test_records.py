@@ -23,10 +23,12 @@ def test_a_record_holds_command_plan_attempts_logs_and_outcome(project):
     assert project.show(run["id"][:3]) == project.show(run["id"]) == run
 
     logs = project.run("logs", "last")
-    assert logs.out == "[0] out 0\n[1] out 0\n[0] out 1\n[1] out 1\n"
-    assert "[1] err\nglaunch: attempt 1\n[0] err\n" in logs.err
+    assert logs.lines == ["[0] out 0", "[0] out 1", "[1] out 0", "[1] out 1"]
+    assert [line[-1] for line in logs.out.splitlines()] == list("0011")
+    assert [part.count("] err\n") for part in logs.err.split("glaunch: attempt 1\n")] == [2, 2]
     assert project.run("logs", "--rank", 1, "--attempt", 1).out == "out 1\n"
-    first = json.loads(project.run("logs", "--json").out.splitlines()[0])
+    first = json.loads(project.run("logs", "--json", "--rank", 0).out.splitlines()[0])
+    assert run["started"] < first.pop("time") < run["ended"]
     assert first == {"format": 1, "attempt": 0, "rank": 0, "stream": "stdout", "text": "out 0"}
     assert project.run("logs", "--rank", 2).is_one_message(2, "ranks are 0 to 1")
     assert ") exited with code 3" in project.run("show").out

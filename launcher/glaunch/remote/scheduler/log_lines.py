@@ -58,7 +58,7 @@ def outcome_of_exits(run_id: str, exits: Sequence[NodeExit]) -> Outcome | None:
 
 
 def keep_node_news(run_folder: str, lines: Sequence[str]) -> None:
-    """Store the status, the events and the measurements that a node has printed. Lines that are read again change nothing."""
+    """Store the status, events and measurements that a node has printed. Lines that are read again change nothing."""
     for found in filter(None, map(_RECORD_LINE.fullmatch, lines)):
         with suppress(*storage.DAMAGED):
             os.makedirs(folder := f"{run_folder}/nodes/{int(found[1])}", 0o700, exist_ok=True)

@@ -184,7 +184,7 @@ class Sampler:
 
 
 def _describe(file: str, function: str) -> tuple[int, bool]:
-    if file.startswith(("<", _HERE)):
+    if file.startswith(("<", _HERE)) or function.endswith(("comp>", "<genexpr>")):
         return _HIDDEN, file.endswith("profiling.py")
     if re.search(r"-packages/torch(_npu)?/", file):
         return _TORCH, bool(re.search(_ASIDE_OF_TORCH, file))
