@@ -17,7 +17,7 @@ from typing import Any
 from harness import ROOT, Bench, describe_machine, installed, medians, print_header, print_row
 
 LINES = 300_000
-ROUNDS = 7
+ROUNDS = 5
 # The moment goes through the volume, so that neither side's way of showing output counts.
 TRAINING = """
 import sys, time, torch, torch.distributed as dist
