@@ -148,6 +148,7 @@ def configure_nodes():
         "evictionHard": {"memory.available": "0%"},
         "failCgroupV1": False,
         "failSwapOn": False,
+        "featureGates": {"InPlacePodVerticalScaling": False},  # Without cgroups, it can crash the kubelet.
         "imageGCHighThresholdPercent": 100,
         "makeIPTablesUtilChains": False,
         "nodeLeaseDurationSeconds": 8,

@@ -23,6 +23,7 @@ while time.monotonic() < until:
     if sum(name.isdigit() for name in os.listdir("/proc")) > 1:
         until = time.monotonic() + 60
 """
+_VISITORS_NEEDS = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}}
 _VISITOR_KEEPS = ("nodeSelector", "tolerations", "securityContext", "imagePullSecrets", "serviceAccountName")
 
 
@@ -72,14 +73,16 @@ def manifests(job: glaunch.Job, spec: glaunch.NodeSpec, settings: Settings) -> l
 def visitor_pod(pod: Mapping[str, Any]) -> dict[str, Any]:
     """The spec of a pod that has the job's image, user and volume, and asks for next to nothing."""
     own = pod["spec"]["containers"][0]
+    # A quota may demand what the job names. Nothing else is named: a kubelet without cgroups crashes on it.
+    resources = {
+        kind: {name: amount for name, amount in amounts.items() if name in own["resources"].get(kind, ())}
+        for kind, amounts in _VISITORS_NEEDS.items()
+    }
     container = {
         **{key: own[key] for key in ("name", "image", "imagePullPolicy", "securityContext") if key in own},
         "command": [own["command"][0], "-c", _VISIT],
         "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
-        "resources": {
-            "requests": {"cpu": "10m", "memory": "64Mi"},
-            "limits": {"cpu": "1", "memory": "512Mi"},
-        },
+        "resources": resources,
         "volumeMounts": [mount for mount in own["volumeMounts"] if mount["mountPath"] == VOLUME],
     }
     volumes = [

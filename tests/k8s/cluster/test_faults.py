@@ -1,7 +1,6 @@
 """Clients, links, pods, nodes and the API server go away."""
 
 import hashlib
-import json
 import re
 import time
 
@@ -162,24 +161,16 @@ def test_an_outage_of_the_api_server_longer_than_the_lease_ends_nothing(project,
 @pytest.mark.parametrize("restarts", [1, 0])
 def test_a_lost_node_costs_a_restart(project, namespace, cluster, counter, restarts):
     namespace.claim()
-    apart = {"labelSelector": {"matchExpressions": [{"key": "glaunch/job", "operator": "Exists"}]}}
-    preferred = [{"weight": 100, "podAffinityTerm": {**apart, "topologyKey": "kubernetes.io/hostname"}}]
-    project.write(
-        "pod.yaml",
-        json.dumps(
-            {"affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}}
-        ),
-    )
-    job = project.watch(
-        "--nnodes", 2, *PVC, "--set=k8s.pod_template=pod.yaml", "--max-restarts", restarts, counter
-    )
+    one_on_each_node = ("--nnodes", 2, "--nproc-per-node", 1, "--set", f"k8s.gpus={GPUS}")
+    job = project.watch(*one_on_each_node, *PVC, "--max-restarts", restarts, counter)
     job.await_text("working", 2)
-    machines = {pod["metadata"]["name"]: pod["spec"]["nodeName"] for pod in namespace.items("pods")}
-    assert len(set(machines.values())) == 2
-    cluster.kill(number := machines[namespace.pod(1 - restarts)][-1])
+    lost = namespace.pod(1 - restarts)
+    number = namespace.kubectl("get", "pod", lost, "--output=jsonpath={.spec.nodeName}")[-1]
+    cluster.kill(number)
     try:
-        code = job.wait(DEADLINE)
+        namespace.kubectl("wait", "--for=delete", "--timeout=120s", f"pod/{lost}")
     finally:
         cluster.start(number)
+    code = job.wait(DEADLINE)
     assert f"lost node {1 - restarts}" in job.said()
     assert (code, len(resumptions(job.said()))) == ((0, 2) if restarts else (125, 0)), job.said()
