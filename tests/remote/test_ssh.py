@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from support.project import AWKWARD, ROOT, find_python, wait_for
+from support.watching import watch_and_profile
 
 SECRET = "hf_0123456789abcdef"
 
@@ -271,3 +272,7 @@ def test_ctrl_c_between_starting_and_following_stops_even_a_detached_job(project
         1,
         1,
     ]
+
+
+def test_a_job_is_watched_and_profiled(project, client):
+    watch_and_profile(project, client, *BOTH)

@@ -8,6 +8,7 @@ import pytest
 
 from support.hosts import Hosts, lacking
 from support.project import AWKWARD, GLAUNCH, ROOT, wait_for
+from support.watching import watch_and_profile
 
 DDP = (ROOT / "examples/train_ddp.py", "--epochs", 1)
 TWO = ("--on", "slurm", "--nnodes", 2)
@@ -272,3 +273,7 @@ def test_the_dry_run_prints_the_script(project):
         2, "one Slurm job"
     )
     assert project.run(*TWO, "train.py", env={"PATH": "/nowhere"}).is_one_message(125, "cannot run sbatch")
+
+
+def test_a_job_is_watched_and_profiled(project, login):
+    watch_and_profile(project, login, *TWO)

@@ -142,6 +142,7 @@ class Elastic(Rendezvous):
                 position=rdzv.node_rank,
                 size=rdzv.nodes,
                 join_timeout=min(self._params.join_timeout, _MEETING_AFTER_ROUND),
+                address_file=None,  # The round's first node need not be the scheduler's.
             )
             self._group = (
                 StaticClient(params, self._loop)

@@ -9,6 +9,7 @@ import pytest
 from glaunch.testing import SchedulerConformance
 from support.kubernetes import IMAGE
 from support.project import AWKWARD, DEADLINE, ROOT, wait_for
+from support.watching import watch_and_profile
 
 pytest_plugins = ["glaunch.testing"]
 PVC = ("--set", "k8s.pvc=data")
@@ -126,7 +127,8 @@ def test_a_detached_job_that_keeps_its_own_results_has_its_logs_and_outcome(proj
 
 def test_an_elastic_job_meets(project):
     project.script("show('WORLD_SIZE')")
-    assert project.run("--nnodes", "2:3", "train.py").lines == ["3"] * 3
+    result = project.run("--nnodes", "2:3", "train.py")
+    assert result.lines == ["3"] * 3, result
 
 
 def test_doctor_runs_an_all_reduce_and_names_what_is_missing(project):
@@ -134,3 +136,8 @@ def test_doctor_runs_an_all_reduce_and_names_what_is_missing(project):
     assert {check["status"] for check in report["checks"] if check["name"] in ("k8s", "all-reduce")} == {"ok"}
     assert "There is no pvc/data" in project.run("doctor", *PVC).out
     assert "you may not: create jobs" in project.run("doctor", "--set", "k8s.namespace=default").out
+
+
+def test_a_job_is_watched_and_profiled(project, namespace):
+    namespace.claim()
+    watch_and_profile(project, project, "--nnodes", 2, *PVC)

@@ -1,0 +1,35 @@
+"""What `top`, `profile` and `show` must do for a job on two other nodes."""
+
+from support.project import wait_for
+
+SLOW_ON_RANK_1 = """
+    import torch, torch.distributed as dist
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
+    def decode(batch):
+        time.sleep(0.2 * RANK)
+    dist.init_process_group("gloo")
+    for _ in torch.utils.data.DataLoader(range(int(sys.argv[1])), collate_fn=decode):
+        dist.all_reduce(torch.ones(1))
+        optimizer.step()
+"""
+
+
+def verdict(document):
+    return [
+        (found["kind"], found["ranks"], found["cause"], found["function"]) for found in document["findings"]
+    ]
+
+
+def watch_and_profile(project, client, *flags):
+    """`client` runs glaunch on the user's machine."""
+    started = client.run(*flags, "--detach", project.script(SLOW_ON_RANK_1), 3000)
+    assert started.code == 0, started
+    run, expected = started.out.strip(), ("slow_rank", [1], "input", "decode")
+    try:
+        view = wait_for(lambda: expected in verdict(seen := client.run("top", run, "--json").json) and seen)
+        assert [row["step"] > 2 for row in view["ranks"]] == [True, True]
+        profiled = client.run("profile", run, "--steps", 3, "--json").json
+        assert [row["rank"] for row in profiled["tables"]["step_time"]] == [0, 1] * 3
+    finally:
+        client.run("stop", run)
+    assert expected in verdict(client.run("show", run, "--json").json)
