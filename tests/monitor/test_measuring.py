@@ -180,3 +180,21 @@ def test_a_recipe_reads_the_measurements_of_a_run_with_no_profile(project):
         ["10 steps, ['<module>']"],
         [],
     )
+
+
+@pytest.mark.parametrize(
+    ("is_late", "kind", "ranks"),
+    [("RANK == 1", "slow_rank", [1]), ("step % 2 == RANK", "uneven_work", [0, 1])],
+)
+def test_quick_steps_that_are_timed_in_groups_get_their_verdict(project, is_late, kind, ranks):
+    loop = f"""
+    def decode(batch):
+        step = batch[0]
+        time.sleep(0.008 * ({is_late}))
+    dist.init_process_group("gloo")
+    for _ in DataLoader(range(600), collate_fn=decode):
+        dist.all_reduce(torch.ones(1))
+        optimizer.step()
+    """
+    project.run("--nproc-per-node", 2, project.script(TRAINING + loop))
+    assert [kind, ranks, "input", "train.py", "decode"] in map(brief, project.show()["findings"])

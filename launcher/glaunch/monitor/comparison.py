@@ -6,8 +6,8 @@ from statistics import fmean, median_low
 from typing import Any, NamedTuple
 
 from glaunch.analysis.wording import Site
-from glaunch.monitor.own_time import CAUSES, OwnTime
-from glaunch.monitor.steps import sampled
+from glaunch.monitor.own_time import CAUSES, OwnTime, own_time
+from glaunch.monitor.steps import FEWEST_STEPS, sampled
 
 # As parts of the step time. CPUs of one machine differ in speed by a tenth.
 _SLOW = {"input": 0.08, "gc": 0.08, "code": 0.12, "compute": 0.18, "cpu_contention": 0.2}
@@ -49,7 +49,7 @@ class Comparison:
     def observations(self) -> list[Observation]:
         found = [*self._slow_ranks(), *self._throttled()]
         if self._is_lockstep and not found and len(self._own) > 1:
-            found += self._uneven() or self._sleeping_in_turns()
+            found += self._changing()
         return [*found, *self._bound()]
 
     def _slow_ranks(self) -> Iterator[Observation]:
@@ -62,7 +62,9 @@ class Comparison:
             if not self._matters(lost, _SLOW[cause]) or self._is_hidden([rank]):
                 continue
             late = [time - usual for time, usual in zip(own.by_step, self._usual, strict=True)]
-            often = sum(time > lost / len(late) / 3 for time in late)
+            often = sum(
+                t > lost * step.steps / self._count / 3 for t, step in zip(late, own.steps, strict=True)
+            )
             # Loader workers and the collector are late in bursts.
             is_steady = often >= max((0.1 if cause in ("input", "gc") else 0.6) * len(late), 3)
             if cause == "cpu_contention" or (is_steady and sum(late) >= 0.6 * sum(self._gaps)):
@@ -81,6 +83,20 @@ class Comparison:
                 and clock < _SLOW_CLOCK * usual
             ):
                 yield Observation("slow_rank", [rank], "device", self._wall * (1 - clock / usual), {})
+
+    def _changing(self) -> list[Observation]:
+        """It evens out in a row of several steps, so the steps that were timed singly stand for the rest."""
+        singles = {rank: [step for step in own.steps if step.steps == 1] for rank, own in self._own.items()}
+        count = min(map(len, singles.values()))
+        if count == self._count:
+            return self._uneven() or self._sleeping_in_turns()
+        if count < FEWEST_STEPS:
+            return []
+        own = {
+            rank: own_time(singles[rank], one.loader_sites, one.has_device) for rank, one in self._own.items()
+        }
+        some = Comparison(own, True, self._devices)
+        return [seen._replace(lost=seen.lost * self._wall / some._wall) for seen in some._changing()]
 
     def _uneven(self) -> list[Observation]:
         times = self._own

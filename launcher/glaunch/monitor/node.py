@@ -12,7 +12,7 @@ from glaunch.plan.model import Plan
 if TYPE_CHECKING:
     from glaunch.monitor.devices import Devices
 
-_SILENT = 3.0
+_SILENT = 3.5
 _short_path = lru_cache(1024)(short_path)
 
 

@@ -107,4 +107,6 @@ def busiest(times: Mapping[Site, float]) -> Site | None:
 
 
 def _is_enough(steps: Sequence[Step], time: float) -> bool:
-    return len(steps) >= _PERIOD_STEPS and sum(step.wall for step in steps) >= time
+    """Quick steps are sampled less often."""
+    has_quick = any(step.steps > 1 for step in steps)
+    return len(steps) >= _PERIOD_STEPS and sum(step.wall for step in steps) >= time * (2 if has_quick else 1)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from glaunch.monitor.node import NodeMonitor
 
 _MOST_UNSENT = 2000
+_QUICK_STEP = 0.015
 _NOTICE = 4.0
 """How many ticks ahead a profile starts, so that every rank has heard of it."""
 
@@ -120,7 +121,7 @@ class Monitoring:
         return self._cancel is not None and not self._is_broken
 
     def _tick(self) -> None:
-        self._cancel = self._loop.after(self._pause, self._tick)
+        self._cancel = self._loop.after(self._current_pause(), self._tick)
         with self._shielded():
             assert self._node is not None
             self._take(self._node.on_silent_ranks(now := time.time()))
@@ -133,6 +134,11 @@ class Monitoring:
                 if self._is_first:
                     self._announce(self._job.findings(only_sure=True))
                     self._look_for_request()
+
+    def _current_pause(self) -> float:
+        """Quick steps leave the least CPU time to spare, and their probes report half as often."""
+        position = self._job and self._job.position
+        return max(self._pause, 2 if position and position[1] < _QUICK_STEP else 1)
 
     def _announce(self, findings: list[dict[str, Any]]) -> None:
         for finding in findings:
@@ -147,7 +153,7 @@ class Monitoring:
         if self._job and (request := stored_document(self._here.run_folder, PROFILE_REQUEST)):
             os.unlink(f"{self._here.run_folder}/{PROFILE_REQUEST}")
             if position := self._job.position:
-                first = position[0] + 3 + int(_NOTICE * self._pause / position[1])
+                first = position[0] + 3 + int(_NOTICE * self._current_pause() / position[1])
                 self._rendezvous.tell_all_nodes({"profile": [first, first + int(request["steps"]) - 1]})
 
     def _start_profile(self, first: int, last: int) -> None:

@@ -18,9 +18,11 @@ from typing import Any
 UNITS = ("batch", "heartbeat", "optimizer")
 """A later one takes over from an earlier one."""
 OTHER_DATA, NEW_EPOCH, PROFILED = 1, 2, 4
-_QUICK_STEP = 0.002
+_QUICK_STEP, _VERY_QUICK_STEP = 0.015, 0.002
 _BURST, _BETWEEN_BURSTS = 32, 512
-"""Of quick steps, only bursts are timed one by one."""
+"""Of quick steps, only bursts are timed one by one. The rows between them end at the same steps on all ranks."""
+_LONG_STEP = 0.2
+_SHORT_WAIT = 0.0005
 _TAKES_OVER_AFTER = 10
 _MOST_SOURCES = 10_000
 _NOTABLE_COLLECTION = 0.002
@@ -39,7 +41,9 @@ class Meter:
         self._others: dict[int, int] = {}
         """How often each other optimizer or data set has stepped since the leading one did."""
         self._steps = self._timed = self._flags = self._dataset = self._is_stepping = 0
-        self._is_quick = False
+        self._per_row = 1
+        self._burst_began = self._stepped_at = 0.0
+        self._has_short_waits = False
         self._input = self._input_cpu = self._gc = self._gc_began = 0.0
         self._last = (perf_counter(), thread_time(), 0.0)
         self._rows: deque[list[Any]] = deque(maxlen=5000)
@@ -67,7 +71,7 @@ class Meter:
         return {
             "unit": UNITS[self._unit] if self._steps else None,
             "step": self._steps,
-            "idle_us": round((perf_counter() - self._last[0]) * 1e6),
+            "idle_us": round((perf_counter() - max(self._last[0], self._stepped_at)) * 1e6),
             "rows": rows,
             "device": self._device,
             **self._sampler.report(),
@@ -98,7 +102,7 @@ class Meter:
         if unit < self._unit or _thread.get_ident() != self._main:
             return
         if unit > self._unit:
-            self._unit, self._leader, self._steps, self._timed, self._is_quick = unit, source, 0, 0, False
+            self._unit, self._leader, self._steps, self._timed, self._per_row = unit, source, 0, 0, 1
             self._rows.clear()
         if source != self._leader:
             self._others[source] = count = self._others.get(source, 0) + 1
@@ -107,13 +111,17 @@ class Meter:
             self._leader = source
         self._others.clear()
         self._steps += 1
+        before, self._stepped_at, place = self._stepped_at, perf_counter(), self._steps % _BETWEEN_BURSTS
+        if (
+            place > _BURST
+            and place % self._per_row
+            and self._stepped_at - before < _LONG_STEP
+            and not self.window
+        ):
+            return
         with suppress(Exception):
-            if (
-                not self._is_quick
-                or self._steps % _BETWEEN_BURSTS <= _BURST
-                or perf_counter() - self._last[0] > 0.5
-            ):
-                self._end_row()
+            self._end_row()
+            self._choose_rows(place)
             if self.window and self.window.on_step(self._steps):
                 self.window = None
 
@@ -127,11 +135,20 @@ class Meter:
         self._rows.append(
             [self._steps, count, *[round(t * 1e6) for t in times], self._flags, self._sampler.take()]
         )
-        self._last, self._timed, self._is_quick = now, self._steps, wall < _QUICK_STEP * count
+        self._last, self._timed, self._has_short_waits = now, self._steps, self._input < _SHORT_WAIT * count
         self._input = self._input_cpu = self._gc = self._flags = 0
         if self._steps <= 2:
             self._sampler.note_loop(sys._getframe())
             self._device = self._find_device()
+
+    def _choose_rows(self, place: int) -> None:
+        """By the second half of each burst, which ranks that wait for each other all time alike."""
+        if place == _BURST // 2:
+            self._burst_began = self._stepped_at
+        elif place == _BURST:
+            pace = (self._stepped_at - self._burst_began) / (_BURST // 2)
+            self._per_row = 256 if pace < _VERY_QUICK_STEP else _BURST if pace < _QUICK_STEP else 1
+            self._sampler.is_sparing = self._per_row > 1
 
     def _find_device(self) -> str | None:
         """Its UUID, or empty if that is not known. `None` if the rank computes on the CPU."""
@@ -152,13 +169,21 @@ class Meter:
             if self._is_compiling() or sampler.is_in_input or _thread.get_ident() != self._main:
                 return method(instance)
             sampler.is_in_input, sampler.forks = True, 0
-            began, cpu, collecting = perf_counter(), thread_time(), self._gc
+            # The CPU's clock takes a system call. A wait that is too short to matter counts as work.
+            began, cpu, collecting = (
+                perf_counter(),
+                None if self._has_short_waits else thread_time(),
+                self._gc,
+            )
             try:
                 result = method(instance)
             finally:
                 sampler.is_in_input, collecting = False, self._gc - collecting
-                self._input += perf_counter() - began - collecting
-                self._input_cpu += thread_time() - cpu - collecting
+                waited = perf_counter() - began - collecting
+                self._input += waited
+                self._input_cpu += (
+                    min(waited, _SHORT_WAIT) if cpu is None else thread_time() - cpu - collecting
+                )
             then(instance)
             return result
 

@@ -69,7 +69,7 @@ class _ProbeThread:
         )
         self._repeat(sampler.sample, sampler.pause)
         pause = min(max(int(os.environ.get("WORLD_SIZE", "1")) / 128, 1), 8)
-        self._repeat(self._report, lambda: pause)
+        self._repeat(self._report, lambda: max(pause, 2 * sampler.is_sparing))
 
     def on_step(self, *_: object) -> None:
         self._has_stepped = True

@@ -16,7 +16,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-INTERVAL = 0.05
+_INTERVAL, _SPARING_INTERVAL = 0.05, 0.15
 _HERE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _HIGH_DESCRIPTOR = 200
 # futex, poll, ioctl and their kin: how one waits for another rank or for a device.
@@ -49,13 +49,17 @@ class Sampler:
         self._random = os.getpid()  # The script's own generator must not move.
         self._loader_samples = mmap.mmap(-1, _SLOTS * _SLOT_SIZE)
         self.is_in_input = False
+        self.is_sparing = False
+        """Quick steps are bound by the host, so each sample delays them."""
+        self._interval = _INTERVAL
         self.forks = 0
         os.register_at_fork(before=self._count_fork, after_in_child=self._follow_into_loader)
 
     def pause(self) -> float:
         """Until the next sample. It varies, so that samples do not keep time with the steps."""
         self._random = (self._random * 1103515245 + 12345) % 2**31
-        return INTERVAL * (0.5 + self._random / 2**31)
+        self._interval = _SPARING_INTERVAL if self.is_sparing else _INTERVAL
+        return self._interval * (0.5 + self._random / 2**31)
 
     def sample(self) -> None:
         is_in_input, samples = self.is_in_input, self._samples
@@ -73,7 +77,7 @@ class Sampler:
         else:
             kind = "python" if now - asked_at > _HOLDS_THE_GIL else "code"
         # A late sample stands for more time, unless the whole process stood still.
-        seconds = min(now - self._sampled_at, 1.5 * INTERVAL + cpu - self._cpu) - self._collected
+        seconds = min(now - self._sampled_at, 1.5 * self._interval + cpu - self._cpu) - self._collected
         self._sampled_at, self._cpu, self._collected, self._at = now, cpu, 0, site
         if seconds > 0 and len(samples) < 1000:
             samples[kind, is_aside, site] = samples.get((kind, is_aside, site), 0) + seconds
