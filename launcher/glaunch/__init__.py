@@ -67,11 +67,14 @@ _HOMES = {
     "decoded": "encoding",
     "find_culprits": "diagnosis.waits",
     "find_secrets": "masking",
+    "finding": "analysis.wording",
     "format_cpu_list": "host.cpu_lists",
     "format_duration": "messages",
     "heartbeat": "worker.progress",
     "hookimpl": "hookspecs",
     "launch": "python_launch",
+    "load_profile": "cli.analysis_input",
+    "loss_text": "analysis.wording",
     "masked": "masking",
     "note": "messages",
     "parse_cpu_list": "host.cpu_lists",
@@ -80,6 +83,7 @@ _HOMES = {
     "print_json": "cli.printing",
     "print_table": "cli.printing",
     "read_text": "encoding",
+    "short_time": "analysis.wording",
     "state_folder": "runs.storage",
     "suggestion": "errors",
     "warn": "messages",
@@ -146,11 +150,14 @@ __all__ = [
     "decoded",
     "find_culprits",
     "find_secrets",
+    "finding",
     "format_cpu_list",
     "format_duration",
     "heartbeat",
     "hookimpl",
     "launch",
+    "load_profile",
+    "loss_text",
     "masked",
     "note",
     "parse_cpu_list",
@@ -159,6 +166,7 @@ __all__ = [
     "print_json",
     "print_table",
     "read_text",
+    "short_time",
     "state_folder",
     "suggestion",
     "warn",
@@ -169,6 +177,8 @@ __all__ = [
 if TYPE_CHECKING:
     from glaunch.analysis.api import Finding, ProfileReader, Recipe, RecipeResult, Recording
     from glaunch.analysis.profile import Profile
+    from glaunch.analysis.wording import finding, loss_text, short_time
+    from glaunch.cli.analysis_input import load_profile
     from glaunch.cli.printing import print_json, print_table
     from glaunch.cluster import Cluster, Task
     from glaunch.config.job import Job

@@ -14,6 +14,7 @@ from aihc.command_line import configure
 from aihc.stand_in import SECRET_KEY
 from aihc.stand_in_bos import BUCKET
 from support.project import BIN, ROOT, find_python, wait_for
+from support.watching import SLOW_ON_RANK_1, verdict
 
 AWKWARD = [
     "a b",
@@ -42,11 +43,15 @@ def uploading(project, cloud, image, cli):
     return set_up
 
 
-def test_two_pods_train_and_are_profiled(project, cloud, image, uploading):
+def python_with_torch(project):
     venv.create(with_torch := project.base / "with-torch", symlinks=True)
     packages = next(with_torch.glob("lib/*/site-packages"))
     (packages / "torch.pth").write_text(os.path.dirname(os.path.dirname(find_spec("torch").origin)))
-    uploading(python=str(with_torch / "bin/python"), poll=0.05)
+    return str(with_torch / "bin/python")
+
+
+def test_two_pods_train_and_are_profiled(project, cloud, image, uploading):
+    uploading(python=python_with_torch(project), poll=0.05)
     project.write("train.py", (ROOT / "examples/train_ddp.py").read_text())
     result = project.run(
         "--on", "aihc", "--nnodes", 2, "--profile", "--profile-steps", "2-3", "train.py", "--epochs", 1
@@ -248,3 +253,14 @@ def test_a_pod_that_cannot_start_says_why(uploading, cli, key, value, code, said
     )
     result = cli("--on", "aihc", "train.py")
     assert (result.code, said in result.err) == (code, True), result
+
+
+def test_the_verdict_of_a_running_job_comes_through_the_pods_log(project, cloud, image, uploading):
+    uploading(python=python_with_torch(project), poll=0.05)
+    run = project.run(
+        "--on", "aihc", "--nnodes", 2, "--detach", project.script(SLOW_ON_RANK_1), 3000
+    ).out.strip()
+    wait_for(
+        lambda: verdict(project.run("top", run, "--json").json) == [("slow_rank", [1], "input", "decode")]
+    )
+    assert project.run("stop", run).code == 0

@@ -12,7 +12,7 @@ from glaunch.testing import (
     SchedulerConformance,
     TopologyConformance,
 )
-from glaunch_plugins.communication import glaunch_analysis_recipe
+from glaunch_plugins.recipes import glaunch_analysis_recipe
 from support.hosts import Hosts, lacking
 
 pytest_plugins = ["glaunch.testing"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,10 @@ class Recording:
     host: str | None = None
     host_uid: str | None = None
     device: int | None = None
+    processor: str | None = None
+    """What the times of its work are of: `GPU`, `NPU`, `CPU`, or the name of another accelerator."""
+    origin_ns: int = 0
+    """The time of day from which its steps, spans and events count their `start_us`."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     skipped: Sequence[tuple[str, str]] = ()
     """The path of each part that could not be read, and why."""
@@ -49,6 +53,10 @@ class ProfileReader(ABC):
     @abstractmethod
     def read(self, paths: Sequence[str], size_limit: int) -> Recording:
         """Read one recording, in a child process. What it raises is reported, and the rest goes on."""
+
+    def read_needed(self, paths: Sequence[str], size_limit: int, needed: Collection[str]) -> Recording:
+        """As `read`. Of `transfers`, `host_events` and `device_events`, it may leave out what is not `needed`."""
+        return self.read(paths, size_limit)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,10 +81,15 @@ class Finding:
 @dataclass(frozen=True, kw_only=True)
 class RecipeResult:
     tables: Mapping[str, DataFrame] = field(default_factory=dict)
-    """One whose name starts with `_` is only for the recipes that need this one."""
+    """One whose name starts with `_` is only for the recipes that need this one. One whose name starts with a
+    capital letter also goes into `cluster_analysis.db`."""
     findings: Sequence[Finding] = ()
     skipped: Sequence[tuple[str, str]] = ()
     """What was left out, and why."""
+    checks: Mapping[str, str | None] = field(default_factory=dict)
+    """Each fault that was looked for, as in `a slow rank`, with `None`, or with why that was not possible."""
+    files: Mapping[str, DataFrame | bytes] = field(default_factory=dict)
+    """More output, by its path in `glaunch_analysis/`. A table is written as CSV."""
 
 
 class Recipe(ABC):
@@ -84,6 +97,20 @@ class Recipe(ABC):
 
     name: str
     needs: Sequence[str] = ()
+    reads: Collection[str] = ("transfers",)
+    """Which of `transfers`, `host_events` and `device_events` it uses. They are read only for a recipe that does."""
+    is_on_request: bool = False
+    """Whether it runs only when it is named, and not with `all`."""
+    input: str | None = None
+    """Completes "it needs ...", for when it is named and finds nothing to work on."""
+
+    def reduce(self, profile: Profile) -> Mapping[str, DataFrame]:
+        """Make small tables, each with a column `rank`, from the events of a few ranks, which are then dropped.
+
+        A rank comes once for each of its files. `run` gets the joined tables, and none if there were no events.
+        A recipe that reads events and has no `reduce` gets them all in `run`, which takes far more memory.
+        """
+        return {}
 
     @abstractmethod
     def run(self, profile: Profile, tables: Mapping[str, DataFrame]) -> RecipeResult:

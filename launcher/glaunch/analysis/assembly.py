@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import polars as pl
 
-from glaunch.analysis.profile import SCHEMAS, Profile, whole_table
+from glaunch.analysis.events import linked
+from glaunch.analysis.profile import RANKS, SCHEMAS, Profile, whole_table
 from glaunch.analysis.selection import Part
 
-_RANKS = {"rank": pl.Int64, "host": pl.String, "host_uid": pl.String, "device": pl.Int64, "path": pl.String}
 _MOST_RANKS = 1 << 20
 
 
@@ -26,10 +27,14 @@ def assemble(parts: list[Part], ranks: Sequence[int] | None, steps: Sequence[int
         "ops": _with_global_peers(ops, members),
         "links": _with_global_ends(tables["links"], groups, local_ranks),
     }
+    tables["host_events"], tables["device_events"] = linked(
+        tables["host_events"], tables["device_events"], tables["steps"]
+    )
     described = {
-        p.rank: (p.rank, p.about.host, p.about.host_uid, p.about.device, p.path) for p in reversed(parts)
+        rank: (rank, about.host, about.host_uid, about.device, path, about.processor, about.origin_ns)
+        for path, _, rank, about, _ in reversed(parts)
     }
-    tables["ranks"] = pl.DataFrame(sorted(described.values()), _RANKS, orient="row")
+    tables["ranks"] = pl.DataFrame(sorted(described.values()), RANKS, orient="row")
     for name, frame in tables.items():
         if ranks is not None:
             frame = frame.filter(pl.col("rank").is_in(list(ranks)))
@@ -41,10 +46,23 @@ def assemble(parts: list[Part], ranks: Sequence[int] | None, steps: Sequence[int
         format=main.format,
         world_size=world_size if 0 < world_size <= _MOST_RANKS else None,
         metadata=next((part.about.metadata for part in parts if part.about.metadata), {}),
+        baseline=None,
         chosen_ranks=ranks,
         chosen_steps=steps,
         **tables | {"groups": groups},
     )
+
+
+def with_windows(tables: dict[str, pl.DataFrame], number: int, chosen: Sequence[int] | None) -> None:
+    """A window is a run of consecutive steps in recording `number`, and is named by its first step."""
+    windows: dict[int, int] = {}
+    steps = tables["steps"]["step"].drop_nulls() if "step" in tables.get("steps", ()) else ()
+    for step in sorted(set(steps) if chosen is None else set(steps).intersection(chosen)):
+        windows[step] = windows.get(step - 1, step)
+    whole = pl.lit(-1 - number, pl.Int64)
+    by_step = pl.col("step").replace_strict(windows, default=whole, return_dtype=pl.Int64)
+    for name in tables.keys() & {"steps", "spans", "host_events", "device_events"}:
+        tables[name] = tables[name].with_columns(window=by_step if "step" in tables[name].columns else whole)
 
 
 def _with_issued_groups(ops: pl.DataFrame, issued: pl.DataFrame) -> pl.DataFrame:
@@ -94,26 +112,19 @@ def _groups(
     )
     members = dict(seen.group_by("group").agg(pl.col("rank").sort()).iter_rows())
     sizes = dict(links.group_by("group").agg(pl.max_horizontal("src", "dst").max() + 1).iter_rows())
-    described: dict[str, tuple[list[int], str | None, str | None]] = {}
-    for group, ranks, group_id, description in (
-        declared.drop("rank").unique(["group", "members"], maintain_order=True).iter_rows()
-    ):
-        earlier = described.get(group, ([], None, None))
-        described[group] = (sorted(ranks or earlier[0]), group_id or earlier[1], description or earlier[2])
+    described: dict[str, list[Any]] = {}
+    unknown = [None] * (len(SCHEMAS["groups"]) - 1)
+    for group, *facts in declared.drop("rank").unique(maintain_order=True).iter_rows():
+        described[group] = [new or old for new, old in zip(facts, described.get(group, unknown), strict=True)]
     rows = []
     for group in sorted({*members, *described}):
-        ranks, group_id, description = described.get(group, ([], None, None))
+        ranks, *names = described.get(group, unknown)
         inferred = _evenly_spaced(local_ranks.get(group, {}), sizes.get(group) or 0)
-        rows.append(
-            (
-                group,
-                ranks or inferred or members.get(group, []),
-                group_id,
-                description,
-                bool(ranks or inferred),
-            )
-        )
-    return pl.DataFrame(rows, {**SCHEMAS["groups"], "is_whole": pl.Boolean}, orient="row")
+        known = sorted(ranks or inferred or members.get(group, []))
+        rows.append((group, known, *names, bool(ranks or inferred), bool(ranks)))
+    return pl.DataFrame(
+        rows, {**SCHEMAS["groups"], "is_whole": pl.Boolean, "is_declared": pl.Boolean}, orient="row"
+    )
 
 
 def _evenly_spaced(known: dict[int, int], size: int) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from glaunch.analysis.profile import SCHEMAS, Profile, whole_table
+from glaunch.analysis.profile import RANKS, SCHEMAS, Profile, whole_table
 
 FORMAT = "measurements"
 """That of a `Profile` that has nothing else."""
@@ -33,16 +33,9 @@ def with_measurements(
     }
     if profile:
         return replace(profile, **tables)
-    schema = {
-        "rank": pl.Int64,
-        "host": pl.String,
-        "host_uid": pl.String,
-        "device": pl.Int64,
-        "path": pl.String,
-    }
-    hosts = pl.DataFrame([{"rank": row["rank"], "host": row["host"]} for row in measured["ranks"]], schema)
+    hosts = pl.DataFrame([{"rank": row["rank"], "host": row["host"]} for row in measured["ranks"]], RANKS)
     empty: dict[str, Any] = {name: whole_table(name, ()) for name in SCHEMAS}
-    empty["groups"] = empty["groups"].drop("rank").with_columns(is_whole=pl.lit(False)).clear()
+    empty["groups"] = empty["groups"].drop("rank").with_columns(is_whole=False, is_declared=False).clear()
     return Profile(
         format=FORMAT, world_size=None, chosen_ranks=ranks, ranks=hosts.filter(is_chosen), **(empty | tables)
     )

@@ -55,11 +55,16 @@ def with_totals(tables: Mapping[str, pl.DataFrame], name: str) -> pl.DataFrame:
     )
 
 
-def write(analysis: Analysis, folder: str) -> None:
+def write(analysis: Analysis, folder: str, *, with_basics: bool) -> None:
+    """The basics are the tables that have text files of their own."""
+    basics = chain(_communication(analysis.tables), _cluster(analysis.tables), _slow(analysis))
+    ready = [(name, frame) for name, frame in analysis.tables.items() if name[0].isupper()]
+    if not (ready or with_basics):
+        return
     with closing(sqlite3.connect(os.path.join(folder, "cluster_analysis.db"))) as database:
         # The folder is renamed into place only when complete, so the file needs no journal.
         database.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
-        for name, frame in chain(_communication(analysis.tables), _cluster(analysis.tables), _slow(analysis)):
+        for name, frame in chain(basics if with_basics else (), ready):
             if not frame.is_empty():
                 _insert(database, name, frame)
         database.commit()
@@ -67,8 +72,9 @@ def write(analysis: Analysis, folder: str) -> None:
 
 def _insert(database: sqlite3.Connection, name: str, frame: pl.DataFrame) -> None:
     kinds = {pl.String: "TEXT", pl.Float64: "REAL"}
+    frame = frame.with_columns(pl.selectors.list().cast(pl.List(pl.String)).list.join(" "))
     columns = ", ".join(
-        f'"{column}" {kinds.get(type(dtype), "INTEGER")}' for column, dtype in frame.schema.items()
+        f"{_quoted(column)} {kinds.get(type(dtype), 'INTEGER')}" for column, dtype in frame.schema.items()
     )
     database.execute(f"CREATE TABLE {name} ({columns})")
     # Many rows to a statement, to spare the cost of executing one for each.
@@ -80,6 +86,10 @@ def _insert(database: sqlite3.Connection, name: str, frame: pl.DataFrame) -> Non
         for start in range(0, len(values), per_statement * rows.width):
             some = values[start : start + per_statement * rows.width]
             database.execute(f"INSERT INTO {name} VALUES {','.join([row] * (len(some) // rows.width))}", some)
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
 
 
 def _communication(tables: Mapping[str, pl.DataFrame]) -> Iterator[tuple[str, pl.DataFrame]]:

@@ -8,6 +8,20 @@ import polars as pl
 
 _INT, _FLOAT, _TEXT, _FLAG = pl.Int64, pl.Float64, pl.String, pl.Boolean
 _OP = {"step": _INT, "group": _TEXT, "name": _TEXT}
+_EVENT = {
+    **dict.fromkeys(("step", "window", "correlation"), _INT),
+    **dict.fromkeys(("kind", "name", "shapes"), _TEXT),
+    **dict.fromkeys(("start_us", "duration_us"), _FLOAT),
+}
+RANKS = {
+    "rank": _INT,
+    "host": _TEXT,
+    "host_uid": _TEXT,
+    "device": _INT,
+    "path": _TEXT,
+    "processor": _TEXT,
+    "origin_ns": _INT,
+}
 STEP_TIMES = (
     *("compute_us", "exposed_communication_us", "overlapped_us", "communication_us", "free_us", "stage_us"),
     *("bubble_us", "exposed_without_receive_us", "preparing_us"),
@@ -25,6 +39,7 @@ SCHEMAS: dict[str, dict[str, Any]] = {
         "dtype": _TEXT,
         "peer": _INT,
         "splits": pl.List(_INT),
+        "rows_received": _INT,
         **dict.fromkeys(("start_us", "duration_us", "transit_us", "wait_us", "sync_us", "idle_us"), _FLOAT),
         **dict.fromkeys(("call_start_us", "call_end_us"), _FLOAT),
     },
@@ -44,9 +59,28 @@ SCHEMAS: dict[str, dict[str, Any]] = {
         "transit_us": _FLOAT,
         "example": _TEXT,
     },
-    "steps": {"step": _INT, "duration_us": _FLOAT, **dict.fromkeys(STEP_TIMES, _FLOAT)},
-    "spans": {"step": _INT, "activity": _TEXT, "start_us": _FLOAT, "end_us": _FLOAT},
-    "groups": {"group": _TEXT, "members": pl.List(_INT), "group_id": _TEXT, "description": _TEXT},
+    "steps": {
+        "step": _INT,
+        **dict.fromkeys(("duration_us", *STEP_TIMES, "start_us"), _FLOAT),
+        "window": _INT,
+    },
+    "spans": {"step": _INT, "activity": _TEXT, "start_us": _FLOAT, "end_us": _FLOAT, "window": _INT},
+    "groups": {
+        "group": _TEXT,
+        "members": pl.List(_INT),
+        **dict.fromkeys(("group_id", "description", "long_name"), _TEXT),
+    },
+    "host_events": {**_EVENT, "thread": _INT, "domain": _TEXT, "self_us": _FLOAT},
+    "device_events": {
+        **_EVENT,
+        "stream": _INT,
+        **dict.fromkeys(("op_type", "task_type", "launch", "operator"), _TEXT),
+        **dict.fromkeys(("launch_start_us", "launch_end_us", "operator_start_us", "operator_end_us"), _FLOAT),
+        "thread": _INT,
+        "bytes": _INT,
+        "gb_per_s": _FLOAT,
+    },
+    "clocks": {"mhz": _INT},
     "issued": {
         "group": _TEXT,
         "seq": _INT,
@@ -82,6 +116,11 @@ class Profile:
     recorders: pl.DataFrame = field(default_factory=lambda: whole_table("recorders", ()))
     history: pl.DataFrame = field(default_factory=lambda: whole_table("history", ()))
     lines: pl.DataFrame = field(default_factory=lambda: whole_table("lines", ()))
+    host_events: pl.DataFrame = field(default_factory=lambda: whole_table("host_events", ()))
+    device_events: pl.DataFrame = field(default_factory=lambda: whole_table("device_events", ()))
+    clocks: pl.DataFrame = field(default_factory=lambda: whole_table("clocks", ()))
+    baseline: Mapping[str, pl.DataFrame] | None = None
+    """In a comparison, the tables that the same recipes made of the other run."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     chosen_ranks: Sequence[int] | None = None
     chosen_steps: Sequence[int] | None = None
@@ -94,9 +133,15 @@ def table(name: str, rank: int, columns: Mapping[str, Sequence[Any]]) -> pl.Data
     if unknown := set(columns) - set(schema):
         raise ValueError(f"the table {name} has no column {min(unknown)}")
     given = [pl.Series(key, values, schema[key], strict=False) for key, values in columns.items()]
-    return pl.DataFrame([pl.Series("rank", [rank] * (len(given[0]) if given else 0), _INT), *given])
+    ranks = pl.Series("rank", [rank], _INT).new_from_index(0, len(given[0]) if given else 0)
+    return pl.DataFrame([ranks, *given])
 
 
 def whole_table(name: str, pieces: Iterable[pl.DataFrame]) -> pl.DataFrame:
-    empty = pl.DataFrame(schema={"rank": _INT, **SCHEMAS[name]})
-    return pl.concat([empty, *pieces], how="diagonal", rechunk=True)
+    schema = {"rank": _INT, **SCHEMAS[name]}
+    if not (given := [piece for piece in pieces if piece.height]):
+        return pl.DataFrame(schema=schema)
+    joined = pl.concat(given, how="diagonal", rechunk=True)
+    return joined.select(
+        key if key in joined.columns else pl.lit(None, dtype).alias(key) for key, dtype in schema.items()
+    )

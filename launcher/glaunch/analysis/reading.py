@@ -3,7 +3,8 @@
 import multiprocessing
 import os
 import signal
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
@@ -22,6 +23,8 @@ from glaunch.system.linux import die_with_parent
 
 OUTPUT_FOLDERS = ("glaunch_analysis", "cluster_analysis_output")
 SIZE_LIMIT = 2 << 30
+EVENTS = ("host_events", "device_events")
+OPTIONAL_TABLES = ("transfers", *EVENTS)
 _DEPTH, _MOST_FILES = 6, 200_000
 _WORTH_A_PROCESS = 4 << 20
 _MEMORY_PER_BYTE, _GZIP_RATIO = 4, 12
@@ -35,8 +38,13 @@ class Unit(NamedTuple):
     paths: Sequence[str]
 
 
-# Set before the fork, so that a reader from a plugin file need not be pickled.
-_units: Sequence[Unit] = ()
+class _Work(NamedTuple):
+    units: Sequence[Unit]
+    size_limit: int
+
+
+# Only in a child. It comes with the fork, so that a reader from a plugin file need not be pickled.
+_work: _Work
 
 
 def find_units(
@@ -57,34 +65,43 @@ def find_units(
 
 
 @contextmanager
-def reading(units: Sequence[Unit], size_limit: int) -> Iterator[Iterator[Recording | str]]:
-    """Start reading at once. Gives each unit's recording in turn, or why it has none."""
-    global _units
-    _units = units
-    if (workers := _worker_count(units)) < 2:
-        yield (_read(index, size_limit) for index in range(len(units)))
+def reading(
+    units: Sequence[Unit], size_limit: int, choose_tables: Callable[[], Collection[str]]
+) -> Iterator[Iterator[Recording | str]]:
+    """Start reading at once. Gives each unit's recording in turn, or why it has none.
+
+    `choose_tables` is called once the children exist, so it may import polars.
+    """
+    work = _Work(units, size_limit)
+    # A fork would leave polars' threads behind, and their locks held.
+    if "polars" in sys.modules or (workers := _worker_count(units)) < 2:
+        needed = choose_tables()
+        yield (_read(work, index, needed) for index in range(len(units)))
         return
+    others = multiprocessing.active_children()
     context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(workers, context, initializer=_begin, initargs=(os.getpid(),))
+    pool = ProcessPoolExecutor(workers, context, initializer=_begin, initargs=(os.getpid(), work))
     # Only a few results wait at a time, so memory does not grow with the number of ranks.
-    ahead = 4 * workers
-    pending = [pool.submit(_read, index, size_limit) for index in range(min(ahead, len(units)))]
+    ahead = 2 * workers
+    pool.submit(int)  # The first task makes the children.
 
     def results() -> Iterator[Recording | str]:
         for index in range(len(units)):
             try:
-                result = pending.pop(0).result() if pending else _read(index, size_limit)
+                result = pending.pop(0).result() if pending else _read(work, index, needed)
             except BrokenProcessPool:
                 result = "the process that read it was killed, probably for lack of memory"
             with suppress(BrokenProcessPool):
                 if index + ahead < len(units):
-                    pending.append(pool.submit(_read, index + ahead, size_limit))
+                    pending.append(pool.submit(_read_in_child, index + ahead, needed))
             if index == len(units) - 1:
                 pool.shutdown()
             yield result
 
-    children = multiprocessing.active_children()
+    children = [child for child in multiprocessing.active_children() if child not in others]
     try:
+        needed = choose_tables()
+        pending = [pool.submit(_read_in_child, index, needed) for index in range(min(ahead, len(units)))]
         yield results()
     finally:
         for child in children:
@@ -92,15 +109,21 @@ def reading(units: Sequence[Unit], size_limit: int) -> Iterator[Iterator[Recordi
         pool.shutdown(cancel_futures=True)
 
 
-def _begin(parent: int) -> None:
+def _begin(parent: int, work: _Work) -> None:
+    global _work
+    _work = work
     die_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _read(index: int, size_limit: int) -> Recording | str:
-    reader, paths = _units[index]
+def _read_in_child(index: int, needed: Collection[str]) -> Recording | str:
+    return _read(_work, index, needed)
+
+
+def _read(work: _Work, index: int, needed: Collection[str]) -> Recording | str:
+    reader, paths = work.units[index]
     try:
-        found = reader.read(paths, size_limit)
+        found = reader.read_needed(paths, work.size_limit, needed)
     except RecursionError:
         return "it is nested too deeply"
     except ValueError as error:

@@ -1,7 +1,7 @@
 """Running recipes: each after those that it needs, and otherwise side by side."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import polars as pl
 from glaunch.analysis.api import Finding, Recipe, RecipeResult
 from glaunch.analysis.profile import Profile
 from glaunch.analysis.reading import Skipped
+from glaunch.analysis.reduction import Reduced
 from glaunch.errors import GlaunchError, UsageError, reason, suggestion
 from glaunch.registry.source import Source
 
@@ -24,6 +25,8 @@ class Analysis(NamedTuple):
     skipped: Skipped
     failed: list[str]
     """The recipes that did not finish."""
+    checks: dict[str, str | None]
+    files: dict[str, pl.DataFrame | bytes]
     measured: Mapping[str, Any] | None = None
     """Of a run: its snapshot."""
 
@@ -43,14 +46,21 @@ def in_order(recipes: Recipes, modes: Sequence[str]) -> list[str]:
             ordered[name] = None
 
     for mode in modes:
-        for name in recipes if mode == "all" else [mode if mode in recipes else mode.replace("-", "_")]:
+        usual = [name for name, (recipe, _) in recipes.items() if not recipe.is_on_request]
+        for name in usual if mode == "all" else [mode if mode in recipes else mode.replace("-", "_")]:
             add(name, ())
     return list(ordered)
 
 
 def run_recipes(
-    profile: Profile, recipes: Recipes, names: Sequence[str], skipped: Skipped, on_done: Callable[[], None]
+    profile: Profile,
+    recipes: Recipes,
+    modes: Sequence[str],
+    skipped: Skipped,
+    on_done: Callable[[], None],
+    reduced: Reduced,
 ) -> Analysis:
+    """`recipes` are in the order of their needs."""
     futures: dict[str, Future[RecipeResult | str]] = {}
 
     def run(name: str) -> RecipeResult | str:
@@ -62,7 +72,9 @@ def run_recipes(
             tables = {
                 k: v for r in needed.values() if isinstance(r, RecipeResult) for k, v in r.tables.items()
             }
-            return _checked(recipe.run(profile, tables))
+            if isinstance(own := reduced.get(name, {}), BaseException):
+                raise own
+            return _checked(recipe.run(profile, {**tables, **own}))
         except (Exception, pl.exceptions.PanicException) as error:
             return f"the plugin {owner} failed: {reason(error).splitlines()[0]}"
         finally:
@@ -70,9 +82,9 @@ def run_recipes(
 
     # A recipe is submitted after its needs, so those are running or done whenever it waits for them.
     with ThreadPoolExecutor(_THREADS) as pool:
-        for name in names:
+        for name in recipes:
             futures[name] = pool.submit(run, name)
-    analysis = Analysis(profile, {}, [], skipped, [])
+    analysis = Analysis(profile, {}, [], skipped, [], {}, {})
     for name, future in futures.items():
         result = future.result()
         if isinstance(result, RecipeResult) and (taken := analysis.tables.keys() & result.tables.keys()):
@@ -83,8 +95,17 @@ def run_recipes(
             continue
         analysis.tables.update((key, _finite(frame)) for key, frame in result.tables.items() if key[0] != "_")
         analysis.findings.extend(result.findings)
+        analysis.checks.update(result.checks)
+        analysis.files.update(result.files)
         skipped += result.skipped
-    return analysis
+        is_empty = not (result.files or any(t.height for key, t in result.tables.items() if key[0] != "_"))
+        if is_empty and (wanted := recipes[name][0].input) and name in (m.replace("-", "_") for m in modes):
+            skipped.append((f"recipe {name}", f"it needs {wanted}"))
+    return analysis._replace(findings=costliest_first(analysis.findings))
+
+
+def costliest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda found: (found.kind != "hang", -(found.share or 0)))
 
 
 def _checked(result: object) -> RecipeResult:
@@ -97,10 +118,20 @@ def _checked(result: object) -> RecipeResult:
             raise TypeError(
                 f"the table {name!r} must be a polars DataFrame, named with letters, digits and _"
             )
+    for path, content in result.files.items():
+        if not (
+            re.fullmatch(r"(\w+/)*\w[\w.]*", path, re.ASCII) and isinstance(content, pl.DataFrame | bytes)
+        ):
+            raise TypeError(
+                f"the file {path!r} must be a DataFrame or bytes, at a path such as rank0/kernels.csv"
+            )
     return result
 
 
 def _finite(frame: pl.DataFrame) -> pl.DataFrame:
     """A division by zero is a value that the input cannot give."""
     floats = [pl.col(name) for name, dtype in frame.schema.items() if dtype.is_float()]
-    return frame.with_columns(pl.when(column.is_finite()).then(column) for column in floats)
+    has_others = frame.select(~column.is_finite().all() for column in floats)
+    # Only a column that changes is copied.
+    changing = [pl.col(column.name) for column in has_others if column[0]]
+    return frame.with_columns(pl.when(column.is_finite()).then(column) for column in changing)

@@ -1,9 +1,10 @@
 """The words of a finding about time: what a rank was doing, and what to try."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from glaunch.analysis.api import Finding
+from glaunch.host.cpu_lists import format_cpu_list
 from glaunch.messages import escaped, format_duration
 
 Site = tuple[str, int, str]
@@ -22,7 +23,7 @@ _DOING = {
     "input": "waiting for input",
     "gc": "collecting garbage",
     "compute": "computing",
-    "device": "with a throttled GPU",
+    "device": "on a slow device",
     "cpu_contention": "waiting for a CPU",
     "code": "in the script's own code",
 }
@@ -40,7 +41,35 @@ _SPECIAL_ADVICE = {
     ("slowdown", None): f"The ranks wait longer, for the network or their devices. {_PROFILE}",
     ("stall", "compute"): "Look for an unusually large batch, or for work that is done only once.",
     ("stall", "input"): "Check the disk or the service that the data comes from.",
+    (
+        "stall",
+        "code",
+    ): "If that is a checkpoint, save it in the background. Otherwise look for a slow disk or service.",
     ("stall", None): "Look in the system's log at that time. --hang-timeout explains a stall while it lasts.",
+    (
+        "slow_rank",
+        None,
+    ): "Compare that rank with another in the merged trace. --profile records more than most traces hold.",
+    (
+        "uneven_work",
+        None,
+    ): "Compare the ranks in the merged trace. --profile records more than most traces hold.",
+    (
+        "host_bound",
+        None,
+    ): "Use larger batches, torch.compile or CUDA graphs, and keep .item() and other syncs out of the step.",
+    (
+        "uneven_stages",
+        "compute",
+    ): "Move layers from that stage to the lighter ones. The embedding and the loss count too.",
+    (
+        "exposed_communication",
+        None,
+    ): "Overlap it with compute, send less often or in lower precision, or keep the group on one node.",
+    (
+        "slow_link",
+        None,
+    ): "Check that link's cable, port and error counters, and test it with an all-reduce benchmark.",
     (
         "memory_growth",
         None,
@@ -53,9 +82,15 @@ _SPECIAL_ADVICE = {
 
 
 def finding(
-    kind: str, ranks: list[int], what: str, cause: str | None, site: Site | None, share: float | None
+    kind: str,
+    ranks: list[int],
+    what: str,
+    cause: str | None = None,
+    site: Site | None = None,
+    share: float | None = None,
+    evidence: str = "",
 ) -> Finding:
-    """`what` is the start of the sentence."""
+    """A finding in glaunch's words, with advice. `what` starts its sentence, and `evidence` is further sentences."""
     file, line, function = site or (None, None, None)
     doing = "" if kind == "memory_growth" or (site and cause == "code") else _DOING.get(cause or "", "")
     where = f"at {escaped(site[0])}:{line} in {escaped(site[2])}" if site else ""
@@ -63,7 +98,7 @@ def finding(
     return Finding(
         kind=kind,
         ranks=ranks,
-        message=f"{what[0].upper()}{what[1:]}{', ' if ending else ''}{ending}.",
+        message=f"{what[0].upper()}{what[1:]}{', ' if ending else ''}{ending}. {evidence}".rstrip(),
         cause=cause,
         file=file,
         line=line,
@@ -71,6 +106,21 @@ def finding(
         share=None if share is None else round(min(share, 1), 3),
         advice=_SPECIAL_ADVICE.get((kind, cause)) or _ADVICE.get(cause or "", _PROFILE),
     )
+
+
+def loss_text(kind: str, ranks: Sequence[int], cost: str, *, is_lockstep: bool = True) -> str:
+    """The start of a finding's sentence. `cost` is as in `48 ms a step (23%)`."""
+    is_one = len(ranks) == 1
+    who = f"rank{'s' * (not is_one)} {format_cpu_list(ranks)}"
+    if kind == "slow_rank" and is_lockstep:
+        return f"{who} hold{'s' * is_one} the others up by {cost}"
+    if kind == "slow_rank":
+        return f"{who} {'is' if is_one else 'are'} slower than the others by {cost}"
+    if kind == "uneven_work":
+        return f"the late rank keeps changing, and holds the others up by {cost}"
+    if kind == "uneven_stages":
+        return f"the pipeline's stage on {who} holds the others up by {cost}"
+    return f"{'the job loses' if is_one else 'all ranks lose'} {cost}"
 
 
 def pace_text(latest: Mapping[str, Any]) -> str:

@@ -5,13 +5,15 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from pathlib import Path
 
 import polars as pl
 
 from glaunch.analysis import measured, msprof_db, msprof_text
+from glaunch.analysis.comparison import Comparison
 from glaunch.analysis.reading import OUTPUT_FOLDERS
 from glaunch.analysis.report.page import report_page
 from glaunch.analysis.runner import Analysis
@@ -26,14 +28,16 @@ def summary_document(analysis: Analysis) -> dict[str, object]:
         "source": analysis.profile.format,
         "ranks": analysis.profile.ranks["rank"].to_list(),
         "findings": [{**asdict(found), "ranks": list(found.ranks)} for found in analysis.findings],
+        "checked": [what for what, why in analysis.checks.items() if why is None],
+        "unchecked": [{"what": what, "why": why} for what, why in analysis.checks.items() if why],
         "skipped": [{"what": what, "why": why} for what, why in analysis.skipped],
     }
 
 
-def json_pieces(analysis: Analysis, report: str) -> Iterator[str]:
+def json_pieces(head: Mapping[str, object], tables: Mapping[str, pl.DataFrame]) -> Iterator[str]:
     """In pieces, because the tables can be large."""
-    yield json.dumps({**summary_document(analysis), "report": report})[:-1] + ', "tables": {'
-    for index, (name, frame) in enumerate(analysis.tables.items()):
+    yield json.dumps(head)[:-1] + ', "tables": {'
+    for index, (name, frame) in enumerate(tables.items()):
         yield f'{"," if index else ""}\n"{name}": ['
         for number, rows in enumerate(frame.iter_slices(_ROWS_AT_ONCE)):
             yield ("," if number else "") + rows.write_json()[1:-1]
@@ -47,7 +51,7 @@ def default_output(root: str) -> str:
     return folder if os.access(folder, os.W_OK) and os.stat(folder).st_mode & stat.S_IWUSR else os.curdir
 
 
-def write_output(analysis: Analysis, folder: str, title: str) -> str:
+def write_output(analysis: Analysis, folder: str, title: str, comparison: Comparison | None = None) -> str:
     """Returns the report's path. Earlier output is replaced only once the new one is complete."""
     try:
         os.makedirs(folder, exist_ok=True)
@@ -56,7 +60,7 @@ def write_output(analysis: Analysis, folder: str, title: str) -> str:
         raise UsageError(f"cannot write to {folder}: {reason(error)}. Name another folder with -o.") from None
     with staging:
         try:
-            _write_all(analysis, staging.name, title)
+            _write_all(analysis, staging.name, title, comparison)
             for name in OUTPUT_FOLDERS:
                 if os.path.lexists(target := os.path.join(folder, name)):
                     shutil.move(target, os.path.join(staging.name, f"old-{name}"))
@@ -66,21 +70,34 @@ def write_output(analysis: Analysis, folder: str, title: str) -> str:
     return os.path.normpath(os.path.join(folder, OUTPUT_FOLDERS[0], "report.html"))
 
 
-def _write_all(analysis: Analysis, staging: str, title: str) -> None:
+def _write_all(analysis: Analysis, staging: str, title: str, comparison: Comparison | None) -> None:
     own, theirs = (os.path.join(staging, name) for name in OUTPUT_FOLDERS)
     os.mkdir(own)
     os.mkdir(theirs)
-    writer = msprof_text if analysis.profile.format == "ascend-text" else msprof_db
     with ThreadPoolExecutor(1) as pool:
-        has_profile = analysis.profile.format != measured.FORMAT
-        compatible = pool.submit(writer.write if has_profile else lambda *_: None, analysis, theirs)
-        for name, frame in analysis.tables.items():
-            for_spreadsheets(frame).write_csv(os.path.join(own, f"{name}.csv"))
+        compatible = pool.submit(_write_as_msprof, analysis, theirs)
+        tables = {**analysis.tables, **(comparison.tables if comparison else {})}
+        for name, content in (
+            {f"{name}.csv": frame for name, frame in tables.items()} | analysis.files
+        ).items():
+            (path := Path(own, name)).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, bytes):
+                path.write_bytes(content)
+            else:
+                for_spreadsheets(content).write_csv(path)
         with open(os.path.join(own, "summary.json"), "w") as file:
             json.dump(summary_document(analysis), file, indent=2)
         with open(os.path.join(own, "report.html"), "wb") as page:
-            page.write(report_page(analysis, title))
+            page.write(report_page(analysis, title, comparison))
         compatible.result()
+
+
+def _write_as_msprof(analysis: Analysis, folder: str) -> None:
+    is_text = analysis.profile.format == "ascend-text"
+    if is_text:
+        msprof_text.write(analysis, folder)
+    if analysis.profile.format != measured.FORMAT:
+        msprof_db.write(analysis, folder, with_basics=not is_text)
 
 
 def for_spreadsheets(frame: pl.DataFrame) -> pl.DataFrame:

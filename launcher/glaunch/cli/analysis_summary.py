@@ -1,45 +1,54 @@
 """An analysis as the terminal shows it: the findings first."""
 
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable
+
+import polars as pl
+from polars import col
+
 from glaunch import messages
-from glaunch.analysis.measured import FORMAT
+from glaunch.analysis.api import Finding
+from glaunch.analysis.comparison import Comparison
+from glaunch.analysis.overview import PHASES, all_clear, checks_text, per_step, span_text
 from glaunch.analysis.runner import Analysis
 from glaunch.analysis.wording import goodput_text, pace_text
 from glaunch.cli.printing import print_table, printable
-from glaunch.host.cpu_lists import format_cpu_list
-from glaunch.messages import counted
 
-_MOST_ROWS = 16
+_MOST_ROWS, _MOST_OF_A_KIND = 16, 5
+_LONGEST_NAME = 48
 
 
-def print_summary(analysis: Analysis, report: str, quiet: bool) -> None:
-    ranks = analysis.profile.ranks["rank"].to_list()
-    if analysis.measured and not (quiet and analysis.profile.format != FORMAT):
-        print(f"{pace_text(analysis.measured)}. Goodput: {goodput_text(analysis.measured['goodput'])}.")
-    for finding in analysis.findings:
-        print(printable(finding.message) + (f"\n  {printable(finding.advice)}" if finding.advice else ""))
-    profile = analysis.profile
-    if profile.format == FORMAT:
-        if not analysis.findings:
-            print("No slow rank, uneven work, wait for input, stall, slowdown or growing memory was found.")
-    elif (
-        not analysis.findings
-        and profile.ops.is_empty()
-        and profile.steps.is_empty()
-        and profile.links.is_empty()
-        and profile.spans.is_empty()
-    ):
-        print(
-            f"No timings were analysed. The Flight Recorders of {counted(len(ranks), 'rank')} show no pending call."
+def print_summary(analysis: Analysis, comparison: Comparison | None, report: str, quiet: bool) -> None:
+    span = span_text(analysis)
+    if analysis.measured and not (quiet and span):
+        print_wrapped(
+            f"{pace_text(analysis.measured)}. Goodput: {goodput_text(analysis.measured['goodput'])}."
         )
-    elif not analysis.findings and analysis.skipped:
-        print(
-            f"Nothing stands out in what could be read of {counted(len(ranks), 'rank')}. Some was left out."
-        )
-    elif not analysis.findings:
-        print(f"Nothing stands out in {counted(len(ranks), 'rank')}.")
-    if not quiet and profile.format != FORMAT:
-        print(f"\n{analysis.profile.format}, ranks {format_cpu_list(ranks)}")
-        _print_tables(analysis)
+    if comparison:
+        print_wrapped(comparison.headline)
+    if clear := all_clear(analysis):
+        print_wrapped(clear)
+    print_findings(analysis.findings)
+    for sentence in checks_text(analysis) if clear else ():
+        print_wrapped(sentence)
+    if span and not quiet:
+        print()
+        print_wrapped(span)
+        _print_ranks(analysis)
+        _print_costliest(analysis)
+    print_ending(analysis, report)
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        print_wrapped(finding.message)
+        if finding.advice:
+            print_wrapped(finding.advice, "  ")
+
+
+def print_ending(analysis: Analysis, report: str) -> None:
     for what, why in analysis.skipped[:_MOST_ROWS]:
         messages.warn(printable(f"left out {what}: {why}."))
     if len(analysis.skipped) > _MOST_ROWS:
@@ -47,39 +56,57 @@ def print_summary(analysis: Analysis, report: str, quiet: bool) -> None:
     print(f"Report: {printable(report)}")
 
 
-def _print_tables(analysis: Analysis) -> None:
-    def number(value: float | None, divisor: float = 1e3) -> str | None:
-        return (
-            None
-            if value is None
-            else f"{value / divisor:.3g}"
-            if value < 100 * divisor
-            else f"{value / divisor:.0f}"
+def print_wrapped(text: str, indent: str = "") -> None:
+    """At spaces on a terminal, and never in a pipe."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    print(
+        textwrap.fill(
+            printable(text), width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
         )
+    )
 
-    if (breakdown := analysis.tables.get("breakdown")) is not None and breakdown["compute_us"].count():
-        # Of many ranks, those that wait least come first: the others wait for them.
-        rows = (
-            breakdown if breakdown.height <= _MOST_ROWS else breakdown.sort("non_compute_us", nulls_last=True)
-        )
-        times = rows.head(_MOST_ROWS).select(
-            "rank", "compute_us", "non_compute_us", "idle_us", "overlap_percent"
-        )
-        titles = ("RANK", "COMPUTE ms", "NON-COMPUTE ms", "IDLE ms", "OVERLAP %")
-        print_table(
-            titles,
-            [(rank, *map(number, spent), number(overlap, 1)) for rank, *spent, overlap in times.rows()],
-        )
-        print(
-            f"... and {breakdown.height - _MOST_ROWS} ranks that wait longer\n"
-            if rows is not breakdown
-            else ""
-        )
+
+def number(value: float | None, divisor: float = 1e3) -> str | None:
+    if value is None:
+        return None
+    size = abs(value / divisor)
+    return f"{value / divisor:.{0 if size >= 99.5 or not size else 1 if size >= 9.95 else 2}f}"
+
+
+def short_name(name: str) -> str:
+    name = name.removeprefix("void ").replace("at::native::", "").replace("(anonymous namespace)::", "")
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+
+
+def _print_ranks(analysis: Analysis) -> None:
+    if (ranks := per_step(analysis)) is None:
+        return
+    # Of many ranks, those that wait least come first: the others wait for them.
+    rows = ranks if ranks.height <= _MOST_ROWS else ranks.sort("exposed_communication_us", nulls_last=True)
+    times = rows.head(_MOST_ROWS).select("rank", "step_us", *PHASES).rows()
+    titles = ("RANK", "STEP ms", "COMPUTE", "COMMUNICATION", "INPUT", "GC", "OTHER")
+    print_table(titles, [(rank, *map(number, spent)) for rank, *spent in times])
+    print(f"... and {ranks.height - _MOST_ROWS} ranks that wait longer\n" if rows is not ranks else "")
+
+
+def _print_costliest(analysis: Analysis) -> None:
+    phases = analysis.tables.get("phases", pl.DataFrame({"step": [None]}))
+    steps = phases["step"].n_unique() or 1
     if (ops := analysis.tables.get("costliest_ops")) is not None and ops.height:
-        costliest = [
-            (op["kind"], op["label"], op["bytes"], op["calls"], number(op["duration_us"]),
-             number(op["wait_us"]), number(op["algorithm_gb_per_s"], 1))
-            for op in ops.head(5).to_dicts()
+        rows = [
+            (op["kind"], op["label"], op["bytes"], f"{op['calls'] / steps:.3g}", number(op["duration_us"], 1e3 * steps),
+             number(op["wait_us"], 1e3 * steps), number(op["bus_gb_per_s"], 1))
+            for op in ops.head(_MOST_OF_A_KIND).to_dicts()
         ]  # fmt: skip
-        print_table(("OPERATION", "GROUP", "BYTES", "CALLS", "TIME ms", "WAITING ms", "GB/s"), costliest)
+        print_table(("OPERATION", "GROUP", "BYTES", "CALLS", "TIME ms", "WAITING", "BUS GB/s"), rows)
         print()
+    for name, column, title in (("kernels", "sum_us", "KERNEL"), ("operators", "self_us", "OPERATOR")):
+        if (table := analysis.tables.get(name)) is not None:
+            own = table.filter(col("kind") != "communication") if name == "kernels" else table
+            sums = own.group_by("name").agg(col("count", column).sum() / (phases.height or 1))
+            largest = sums.sort(column, descending=True).head(_MOST_OF_A_KIND).rows()
+            print_table(
+                (title, "CALLS", "TIME ms"), [(short_name(n), number(c, 1), number(t)) for n, c, t in largest]
+            )
+            print()
+            return

@@ -1,129 +1,174 @@
-"""`glaunch analyze`."""
+"""`glaunch analyze` and `glaunch compare`."""
 
+import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
 from glaunch.cli.printing import print_json, print_table
-from glaunch.cli.run_access import current_status, json_option
+from glaunch.cli.run_access import json_option
 from glaunch.config import values
 from glaunch.config.layer import SourcedValue
 from glaunch.errors import LAUNCHER_FAILED, UsageError
-from glaunch.runs import measurements
-from glaunch.runs.profiles import analysis_inputs
-from glaunch.runs.run import find_run, stored
 
 if TYPE_CHECKING:
     from glaunch.analysis.analyze import Progress
+    from glaunch.analysis.comparison import Comparison
+    from glaunch.analysis.runner import Analysis
     from glaunch.registry.registry import Registry
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+_FOR_COMPARING = ("phases", "operator_breakdown", "kernel_breakdown")
+_OPTIONS = (
+    click.option(
+        "-m", "--mode", "modes", metavar="NAME", multiple=True, help="A recipe to run; all if not given."
+    ),
+    click.option(
+        "-o",
+        "--output",
+        metavar="DIR",
+        type=click.Path(),
+        help="Where to write; beside the input if not given.",
+    ),
+    click.option("--ranks", metavar="LIST", help="Only these, as in 0-3,8."),
+    click.option("--steps", metavar="LIST", help="Only these, as in 6-8."),
+    click.option("--force", is_flag=True, help="Read files that are, or unpack to, over 2 GB."),
+    click.option("-q", "--quiet", is_flag=True, help="Print only the findings and the report's path."),
+    click.option("-p", "--plugin", "requests", metavar="PLUGIN", multiple=True, help="As for a launch."),
+    click.option("--set", "assignments", metavar="NAME.KEY=VALUE", multiple=True, help="As for a launch."),
+    json_option,
+)
+
+
+class _Options(NamedTuple):
+    modes: Sequence[str]
+    output: str | None
+    ranks: str | None
+    steps: str | None
+    force: bool
+    quiet: bool
+    requests: Sequence[str]
+    assignments: Sequence[str]
+    as_json: bool
+
+
+def _common_options(command: _Command) -> _Command:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
 
 
 @click.command()
 @click.argument("target", metavar="[PATH_OR_RUN]", default="last", type=click.Path())
-@click.option(
-    "-m", "--mode", "modes", metavar="NAME", multiple=True, help="A recipe to run; all if not given."
-)
 @click.option("--list", "wants_list", is_flag=True, help="Describe the recipes.")
 @click.option(
-    "-o", "--output", metavar="DIR", type=click.Path(), help="Where to write; beside the input if not given."
+    "--bp", "baseline", metavar="PATH_OR_RUN", type=click.Path(), help="A baseline, as in msprof-analyze."
 )
-@click.option("--ranks", metavar="LIST", help="Only these, as in 0-3,8.")
-@click.option("--steps", metavar="LIST", help="Only these, as in 6-8.")
-@click.option("--force", is_flag=True, help="Read files that are, or unpack to, over 2 GB.")
-@click.option("-q", "--quiet", is_flag=True, help="Print only the findings and the report's path.")
-@click.option("-p", "--plugin", "requests", metavar="PLUGIN", multiple=True, help="As for a launch.")
-@click.option("--set", "assignments", metavar="NAME.KEY=VALUE", multiple=True, help="As for a launch.")
-@json_option
-def analyze(
-    target: str,
-    modes: tuple[str, ...],
-    wants_list: bool,
-    output: str | None,
-    ranks: str | None,
-    steps: str | None,
-    force: bool,
-    quiet: bool,
-    requests: tuple[str, ...],
-    assignments: tuple[str, ...],
-    as_json: bool,
-) -> int:
-    """Find the slow rank or link in a run or its profiles.
+@_common_options
+def analyze(target: str, wants_list: bool, baseline: str | None, **given: Any) -> int:
+    """Say why a run is slow, from the run or its profiles.
 
     Reads Ascend, NCCL and gloo profiles and Flight Recorder dumps from a folder, a file or a run. For a run, it
     also draws the measurements of all its steps, which need no profile.
     """
-    from glaunch.analysis import analyze as analysis_steps
-    from glaunch.analysis.reading import SIZE_LIMIT
+    from glaunch.cli.analysis_input import registry_for
 
-    registry = _registry(requests, assignments)
+    options = _Options(**given)
     if wants_list:
-        _print_recipes(registry, as_json)
+        _print_recipes(registry_for(options.requests, options.assignments), options.as_json)
         return 0
-    chosen = {
-        name: None if text is None else SourcedValue(text, f"--{name}", "").read(values.numbers)
-        for name, text in (("ranks", ranks), ("steps", steps))
-    }
-    root, title, files, measured = _locate(target)
-    with _progress(is_shown=not (quiet or as_json) and os.isatty(2)) as progress:
-        analysis = analysis_steps.analyze(
-            root,
-            registry,
-            files=files,
-            modes=[str(mode) for listed in modes for mode in values.items(listed)] or ["all"],
-            size_limit=sys.maxsize - 1 if force else SIZE_LIMIT,
-            progress=progress,
-            measured=measured,
-            **chosen,
-        )
-        from glaunch.analysis import writing
-        from glaunch.cli.analysis_summary import print_summary
+    analysis, comparison, report = _analyze([baseline, target] if baseline else [target], options)
+    from glaunch.analysis import writing
+    from glaunch.cli.analysis_summary import print_summary
 
-        progress("writing", 1)
-        report = writing.write_output(
-            analysis, output or (root if files is not None else writing.default_output(root)), title
+    if options.as_json:
+        _print_pieces(
+            writing.json_pieces({**writing.summary_document(analysis), "report": report}, analysis.tables)
         )
-    if as_json:
-        for piece in writing.json_pieces(analysis, report):
-            sys.stdout.buffer.write(piece.encode())
     else:
-        print_summary(analysis, report, quiet)
+        print_summary(analysis, comparison, report, options.quiet)
     return LAUNCHER_FAILED if analysis.failed else 0
 
 
-def _registry(requests: tuple[str, ...], assignments: tuple[str, ...]) -> "Registry":
-    from glaunch.cli.arguments import Arguments
-    from glaunch.config.resolve import resolve
-    from glaunch.registry.registry import Registry
+@click.command()
+@click.argument("first", metavar="A", type=click.Path())
+@click.argument("second", metavar="B", type=click.Path())
+@click.option(
+    "--threshold", metavar="PERCENT", help="Exit with 1 if B is clearly slower than A, by more than this."
+)
+@_common_options
+def compare(first: str, second: str, threshold: str | None, **given: Any) -> int:
+    """Show what changed from A to B, and why.
 
-    words = [*(f"--plugin={request}" for request in requests), *(f"--set={text}" for text in assignments)]
-    resolved = resolve(Arguments(words).layer)
-    registry = Registry(resolved.job.plugin, resolved.merged.plugins)
-    registry.load_general()
-    return registry
+    Each is a run, or a folder or file of profiles. A run needs no profile. The results go beside B.
+    """
+    options, limit = _Options(**given), math.inf if threshold is None else _share(threshold)
+    analysis, comparison, report = _analyze([first, second], options)
+    from glaunch.analysis import writing
+    from glaunch.cli.comparison_summary import comparison_document, print_comparison
 
-
-def _locate(target: str) -> tuple[str, str, list[str] | None, dict[str, Any] | None]:
-    """The path, what to call it, and for a run its files and measurements. A run's results belong in its record."""
-    if os.path.exists(target):
-        return target, os.path.basename(os.path.abspath(target)), None, None
-    try:
-        run = find_run(target)
-    except UsageError as error:
-        raise UsageError(f"there is no file or folder {target}, and {error}") from None
-    current_status(run)  # It brings a remote run's record up to date.
-    files, measured = analysis_inputs(run.folder, stored(run).get("log_folder")), measurements.snapshot(run)
-    if not (files or measured["steps"]):
-        raise UsageError(
-            f"run {run.id} has no profile, and no steps were measured. Launch it with --profile-steps all --profile, "
-            "or get its profile with glaunch fetch."
+    assert comparison is not None
+    if options.as_json:
+        theirs = {name: table for name, table in analysis.tables.items() if "Compare" in name}
+        _print_pieces(
+            writing.json_pieces(comparison_document(comparison, report), comparison.tables | theirs)
         )
-    folder = measurements.folder_of(run.folder)
-    measured["history"] = folder and measurements.stored_document(folder, measurements.HISTORY)
-    return run.folder, f"run {run.name or run.id}", files, measured if measured["steps"] else None
+    else:
+        print_comparison(comparison, analysis, report, options.quiet)
+    return LAUNCHER_FAILED if analysis.failed else int(comparison.is_clear and comparison.change > limit)
+
+
+def _share(percent: str) -> float:
+    try:
+        if (share := float(percent.removesuffix("%")) / 100) >= 0:
+            return share
+    except ValueError:
+        pass
+    raise UsageError(f"--threshold is a percentage, such as 5, and not {percent!r}.")
+
+
+def _analyze(targets: Sequence[str], options: _Options) -> "tuple[Analysis, Comparison | None, str]":
+    """Of the last target: its analysis, how it differs from the first, and the report's path."""
+    from glaunch.analysis import analyze as steps
+    from glaunch.cli.analysis_input import locate, registry_for, size_limit
+
+    registry = registry_for(options.requests, options.assignments)
+    chosen = (
+        None if text is None else SourcedValue(text, flag, "").read(values.numbers)
+        for flag, text in (("--ranks", options.ranks), ("--steps", options.steps))
+    )
+    choice = steps.Choice(next(chosen), next(chosen), size_limit(options.force))
+    subjects = list(map(locate, targets))
+    modes = [str(mode) for listed in options.modes for mode in values.items(listed)]
+    modes = [*modes, *(_FOR_COMPARING if len(targets) > 1 else ())] if modes else ["all"]
+    with _progress(is_shown=not (options.quiet or options.as_json) and os.isatty(2)) as progress:
+        *earlier, analysis = pair = steps.analyze(subjects, registry, modes, choice, progress)
+        from glaunch.analysis import comparison, writing
+
+        changes = None
+        if earlier:
+            analysis.skipped.extend(
+                (f"{what} of A", why) for what, why in earlier[0].skipped if "recipe" not in what
+            )
+            if None in (paces := comparison.paces_of(pair)):
+                raise UsageError(
+                    f"{targets[paces.index(None)]} has no timings to compare. Record it with --profile."
+                )
+            titles, circumstances = [one.title for one in subjects], [one.circumstances for one in subjects]
+            changes = comparison.compare(pair, list(filter(None, paces)), titles, circumstances)
+        progress("writing", 1)
+        root, title, files, *_ = subjects[-1]
+        folder = options.output or (root if files is not None else writing.default_output(root))
+        return analysis, changes, writing.write_output(analysis, folder, title, changes)
+
+
+def _print_pieces(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        sys.stdout.buffer.write(piece.encode())
 
 
 @contextmanager
@@ -154,10 +199,15 @@ def _print_recipes(registry: "Registry", as_json: bool) -> None:
             "name": name,
             "description": (type(recipe).__doc__ or "").partition("\n")[0],
             "needs": list(recipe.needs),
+            "is_on_request": recipe.is_on_request,
         }
         for name, (recipe, _) in all_recipes(registry).items()
     ]
     if as_json:
         print_json({"recipes": found})
     else:
-        print_table(("MODE", "GIVES"), [(recipe["name"], recipe["description"]) for recipe in found])
+        rows = [
+            (one["name"], f"{one['description']}{' Only if named.' if one['is_on_request'] else ''}")
+            for one in found
+        ]
+        print_table(("MODE", "GIVES"), rows)

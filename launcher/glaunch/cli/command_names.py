@@ -13,6 +13,7 @@ COMMANDS = (
     "pin",
     "rm",
     "analyze",
+    "compare",
     "host",
     "config",
     "doctor",

@@ -36,6 +36,7 @@ SUBCOMMANDS = (
     pin.pin,
     rm.rm,
     analyze.analyze,
+    analyze.compare,
     host.host,
     completion.launch_stand_in("config"),
     completion.launch_stand_in("doctor"),

@@ -19,7 +19,7 @@ _COMMON = {
 _COMMANDS = """\
 Commands (each has its own --help):
   runs, show, logs, stop    Look at or end runs. Also: stacks, fetch, pin, rm.
-  top, profile, analyze     Find what slows a job. doctor: what would stop one.
+  top, profile, analyze     Find what slows a job. Also: compare, doctor.
   host, config, plugins     See what is in effect. Also: completion."""
 
 

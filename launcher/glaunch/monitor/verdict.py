@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from glaunch.analysis.api import Finding
-from glaunch.analysis.wording import Site, finding, short_time
+from glaunch.analysis.wording import Site, finding, loss_text, short_time
 from glaunch.diagnosis.formatting import named
 from glaunch.monitor.comparison import Comparison, Observation
 from glaunch.monitor.own_time import own_time
@@ -127,18 +127,8 @@ class Verdict:
             before, after = (short_time(time / worst.steps) for time in (worst.time - worst.lost, worst.time))
             what = f"from about step {worst.first_step:,} on, a step takes {after} in place of {before}"
         else:
-            what = self._sentence(kind, ranks, cost)
+            what = loss_text(kind, ranks, cost, is_lockstep=self._is_lockstep)
         return finding(kind, ranks, what, worst.cause, busiest(worst.sites[worst.cause]), share)
-
-    def _sentence(self, kind: str, ranks: Sequence[int], cost: str) -> str:
-        is_one = len(ranks) == 1
-        if kind == "slow_rank" and self._is_lockstep:
-            return f"{named(ranks)} hold{'s' * is_one} the others up by {cost}"
-        if kind == "slow_rank":
-            return f"{named(ranks)} {'is' if is_one else 'are'} slower than the others by {cost}"
-        if kind == "uneven_work":
-            return f"the late rank keeps changing, and holds the others up by {cost}"
-        return f"{'the job loses' if is_one else 'all ranks lose'} {cost}"
 
     def _of_long_steps(self, sure_at: int | None) -> Iterator[Finding]:
         total = self.time + self.stalled + self.paused
@@ -149,7 +139,12 @@ class Verdict:
                 if not any(own == kind for own, _ in self._evidence):
                     cost = f"{short_time(found.lost / found.count)} in each of {found.count:,} steps ({share:.0%})"
                     yield finding(
-                        kind, ranks, self._sentence(kind, ranks, cost), found.cause, found.site, share
+                        kind,
+                        ranks,
+                        loss_text(kind, ranks, cost, is_lockstep=self._is_lockstep),
+                        found.cause,
+                        found.site,
+                        share,
                     )
             elif self._is_stall(found, share, sure_at):
                 (longest, step), who = (

@@ -144,15 +144,24 @@ class Sandbox:
     def analyze(self, profile: Profile, mode: str, *words: object) -> RecipeResult:
         """The results of a recipe and of those that it needs. If one fails, it raises `GlaunchError`."""
         analysis = self._analysis(profile, mode, words)
-        return RecipeResult(tables=analysis.tables, findings=analysis.findings, skipped=analysis.skipped)
+        return RecipeResult(
+            tables=analysis.tables,
+            findings=analysis.findings,
+            skipped=analysis.skipped,
+            checks=analysis.checks,
+            files=analysis.files,
+        )
 
     def _analysis(self, profile: Profile, mode: str, words: Sequence[object]) -> Analysis:
         from glaunch.analysis.analyze import all_recipes
+        from glaunch.analysis.reduction import reduce
         from glaunch.analysis.runner import in_order, run_recipes
 
         with self._entered(words) as (_, registry):
             recipes = all_recipes(registry)
-            analysis = run_recipes(profile, recipes, in_order(recipes, [mode]), [], lambda: None)
+            recipes = {name: recipes[name] for name in in_order(recipes, [mode])}
+            reduced = reduce(profile, (recipe for recipe, _ in recipes.values()))
+            analysis = run_recipes(profile, recipes, [mode], [], lambda: None, reduced)
         if analysis.failed:
             what = f"recipe {analysis.failed[0]}"
             raise GlaunchError(f"{what}: {dict(analysis.skipped)[what]}")

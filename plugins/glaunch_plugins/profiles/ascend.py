@@ -54,7 +54,9 @@ class RankFolder:
         self.folder, *files = paths
         self.files = {os.path.basename(path): path for path in sorted(files, key=len, reverse=True)}
         self.tables: dict[str, Columns] = {}
-        self.facts: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {"processor": "NPU"}
+        self.long_names: list[str] = []
+        """Of the groups that it used."""
         self.skipped: list[tuple[str, str]] = []
         self.metadata: dict[str, Any] = {}
         if path := self.files.get("profiler_metadata.json"):
@@ -79,9 +81,10 @@ class RankFolder:
             )
             raise ValueError(f"{os.path.basename(path)}: {why}")
         groups = [
-            (group_hash(key), group.get("global_ranks"), key, group.get("group_name"))
+            (group_hash(key), group.get("global_ranks"), key, group.get("group_name"), key)
             for key, group in (self.metadata.get("parallel_group_info") or {}).items()
         ]
+        groups += [(group_hash(name), None, None, None, name) for name in self.long_names]
         arguments = {k: v for k, v in (self.metadata.get("distributed_args") or {}).items() if k != "rank"}
         starts = [
             start
@@ -93,7 +96,10 @@ class RankFolder:
             world_size=size if type(size := arguments.get("world_size")) is int else None,
             began=starts[0] / 1e6 if starts else self._folder_time(),
             metadata={"distributed_args": arguments} if arguments else {},
-            tables={**self.tables, "groups": as_columns("group members group_id description", groups)},
+            tables={
+                **self.tables,
+                "groups": as_columns("group members group_id description long_name", groups),
+            },
             skipped=self.skipped,
             **self.facts,
         )

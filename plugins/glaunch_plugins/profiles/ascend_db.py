@@ -3,15 +3,16 @@
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import glaunch
 from glaunch_plugins.profiles.ascend import STEP_COLUMNS, Columns, RankFolder, rank_folders
+from glaunch_plugins.profiles.ascend_events import read_events
 from glaunch_plugins.profiles.files import as_columns
-from glaunch_plugins.profiles.vocabulary import P2P, element_size, kind_of
+from glaunch_plugins.profiles.vocabulary import EVENTS, P2P, element_size, kind_of
 
 _STEP = "CAST(NULLIF(REPLACE(step, 'step', ''), '') AS INTEGER)"
 _OP = f"{_STEP}, CAST(group_name AS TEXT), hccl_op_name"
@@ -41,6 +42,18 @@ _SIZES = """
     SELECT name.value, op.count, type.name FROM COMMUNICATION_OP op
     JOIN STRING_IDS name ON name.id = op.opName JOIN ENUM_HCCL_DATA_TYPE type ON type.id = op.dataType
 """
+_GROUP_NAMES = "SELECT value FROM STRING_IDS WHERE id IN (SELECT groupName FROM COMMUNICATION_OP)"
+_PEERS = """
+    SELECT name.value, MAX(dstRank) FROM COMMUNICATION_TASK_INFO task JOIN STRING_IDS name ON name.id = task.name
+    WHERE dstRank != srcRank AND dstRank < 4294967295 GROUP BY task.name
+"""
+
+
+class _Details(NamedTuple):
+    ops: dict[str, tuple[int | None, str | None, int | None]]
+    """By name: bytes, element type and peer."""
+    steps: dict[int, tuple[float, float]]
+    """Start and duration."""
 
 
 class AscendDbReader(glaunch.ProfileReader):
@@ -51,25 +64,35 @@ class AscendDbReader(glaunch.ProfileReader):
         return rank_folders(files, lambda name: name == "analysis.db")
 
     def read(self, paths: Sequence[str], size_limit: int) -> glaunch.Recording:
-        rank = RankFolder(paths, size_limit)
-        sizes: dict[str, tuple[int | None, str | None]] = {}
+        return self.read_needed(paths, size_limit, {"transfers", *EVENTS})
+
+    def read_needed(
+        self, paths: Sequence[str], size_limit: int, needed: Collection[str]
+    ) -> glaunch.Recording:
+        rank, details = RankFolder(paths, size_limit), _Details({}, {})
         for name, path in rank.files.items():
             if name.startswith("ascend_pytorch_profiler") and name.endswith(".db"):
                 with rank.part(path), _opened(path) as (database, tables):
-                    sizes = _read_profiler_database(database, tables, rank)
+                    details = _read_profiler_database(database, tables, rank)
+                    if not EVENTS.isdisjoint(needed):
+                        _check_size(path, size_limit)
+                        rank.tables |= read_events(database, tables, rank.facts.get("origin_ns", 0))
         with rank.part(path := rank.files["analysis.db"]), _opened(path) as (database, tables):
-            if os.path.getsize(path) > size_limit:
-                raise ValueError(f"it is more than {size_limit >> 20} MB; --force reads it all the same")
+            _check_size(path, size_limit)
             for (ours, theirs), (names, selected) in _QUERIES.items():
-                if theirs in tables:
+                if theirs in tables and (ours != "transfers" or ours in needed):
                     rank.tables[ours] = _shared_texts(
                         as_columns(names, database.execute(f"SELECT {selected} FROM {theirs} {_NO_TOTALS}"))
                     )
             if "StepTraceTime" in tables:
-                rank.tables["steps"] = _steps(database)
+                rank.tables["steps"] = steps = dict(_steps(database))
+                times = (details.steps.get(step, (None, None)) for step in steps.get("step", ()))
+                steps |= as_columns("start_us duration_us", times)
         if ops := rank.tables.get("ops"):
             kinds = [kind_of(str(name).partition("__")[0]) for name in ops["name"]]
-            described = as_columns("bytes dtype", (sizes.get(name, (None, None)) for name in ops["name"]))
+            described = as_columns(
+                "bytes dtype peer", (details.ops.get(name, (None,) * 3) for name in ops["name"])
+            )
             rank.tables["ops"] = {
                 **ops,
                 **described,
@@ -77,6 +100,11 @@ class AscendDbReader(glaunch.ProfileReader):
                 "is_p2p": [kind in P2P for kind in kinds],
             }
         return rank.recording()
+
+
+def _check_size(path: str, limit: int) -> None:
+    if os.path.getsize(path) > limit:
+        raise ValueError(f"it is more than {limit >> 20} MB; --force reads it all the same")
 
 
 @contextmanager
@@ -103,10 +131,20 @@ def _steps(database: sqlite3.Connection) -> Columns:
     return as_columns(STEP_COLUMNS, database.execute(f"SELECT {_STEP}, {selected} FROM StepTraceTime"))
 
 
-def _read_profiler_database(
-    database: sqlite3.Connection, tables: set[str], rank: RankFolder
-) -> dict[str, tuple[int | None, str | None]]:
-    """Adds to `rank`, and returns each operation's bytes and element type by its name."""
+def _read_profiler_database(database: sqlite3.Connection, tables: set[str], rank: RankFolder) -> _Details:
+    """Also adds to `rank`."""
+    details = _Details({}, {})
+    if clock := next((name for name in ("STEP_TIME", "TASK", "CANN_API") if name in tables), None):
+        # A float cannot hold nanoseconds since 1970.
+        first = database.execute(f"SELECT MIN(startNs) FROM {clock}").fetchone()[0] or 0
+        rank.facts["origin_ns"] = origin = int(first) // 10**9 * 10**9
+    if "STEP_TIME" in tables:
+        query = "SELECT id, (startNs - ?) / 1e3, (endNs - startNs) / 1e3 FROM STEP_TIME"
+        details.steps.update(
+            (step, (start, length)) for step, start, length in database.execute(query, [origin])
+        )
+    if "AICORE_FREQ" in tables:
+        rank.tables["clocks"] = as_columns("mhz", database.execute("SELECT DISTINCT freq FROM AICORE_FREQ"))
     if "HOST_INFO" in tables:
         for uid, host in database.execute("SELECT hostUid, hostName FROM HOST_INFO LIMIT 1"):
             rank.facts.update(host=str(host), host_uid=str(uid))
@@ -117,8 +155,10 @@ def _read_profiler_database(
         wanted = "SELECT name, value FROM META_DATA WHERE name IN ('parallel_group_info', 'distributed_args')"
         rank.metadata.update((name, json.loads(value)) for name, value in database.execute(wanted))
     if not {"COMMUNICATION_OP", "STRING_IDS", "ENUM_HCCL_DATA_TYPE"} <= tables:
-        return {}
-    return {
-        name: (count * size if count and (size := element_size(dtype)) else None, dtype)
-        for name, count, dtype in database.execute(_SIZES)
-    }
+        return details
+    rank.long_names += [name for (name,) in database.execute(_GROUP_NAMES)]
+    peers = dict(database.execute(_PEERS)) if "COMMUNICATION_TASK_INFO" in tables else {}
+    for name, count, dtype in database.execute(_SIZES):
+        size = count * width if count and (width := element_size(dtype)) else None
+        details.ops[name] = size, dtype, peers.get(name) if kind_of(name.partition("__")[0]) in P2P else None
+    return details

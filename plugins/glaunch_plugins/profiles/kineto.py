@@ -2,30 +2,41 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
 import glaunch
-from glaunch_plugins.profiles import kineto_ops
+from glaunch_plugins.profiles import kineto_kinds as kinds
+from glaunch_plugins.profiles import kineto_ops, kineto_tables
 from glaunch_plugins.profiles.files import as_columns, head_holds, read_json
-from glaunch_plugins.profiles.kineto_events import Event, Steps, correlations
-from glaunch_plugins.profiles.vocabulary import whole_numbers
+from glaunch_plugins.profiles.kineto_events import Event, Link, Steps, decoded
+from glaunch_plugins.profiles.vocabulary import EVENTS, whole_numbers
 
-_DEVICE = frozenset({"kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"})
-_LAUNCH = frozenset({"cuda_runtime", "cuda_driver", "Runtime"})
-_CPU = frozenset({"cpu_op", "user_annotation", "Operator", "operator"})
-_NOTED = ("ProfilerStep#", "gloo:", "nccl:", "c10d::")
+_NOTED = (kinds.STEP, "gloo:", "nccl:", "c10d::")
+_NO_WORK = (*_NOTED, "record_param_comms", "_c10d_functional::")
+_OF_PYTHON = (kinds.MODULE, "Python GC")
 
 
 class _Trace(msgspec.Struct, rename="camel"):
     trace_events: list[Event]
     distributed_info: dict[str, Any] = {}
+    device_properties: list[dict[str, Any]] = []
     base_time_nanoseconds: int = 0
     unfinished_step: int | None = None
     host: str | None = msgspec.field(default=None, name="host_name")
+    cuda: int | None = msgspec.field(default=None, name="cuda_runtime_version")
+
+
+class _Sorted(NamedTuple):
+    on_cpu: list[Event]
+    calls: list[Event]
+    """To the device's runtime."""
+    on_device: list[Event]
+    labels: list[Event]
+    """Annotations on the device."""
+    processor: str
 
 
 class KinetoReader(glaunch.ProfileReader):
@@ -37,39 +48,61 @@ class KinetoReader(glaunch.ProfileReader):
         return [[path] for path in files if head_holds(path, marks)]
 
     def read(self, paths: Sequence[str], size_limit: int) -> glaunch.Recording:
+        return self.read_needed(paths, size_limit, EVENTS)
+
+    def read_needed(
+        self, paths: Sequence[str], size_limit: int, needed: Collection[str]
+    ) -> glaunch.Recording:
+        was_collecting = gc.isenabled()
         gc.disable()
         try:
-            return _recording(read_json(paths[0], size_limit, _Trace))
+            return _recording(read_json(paths[0], size_limit, _Trace), not EVENTS.isdisjoint(needed))
         finally:
-            gc.enable()
+            if was_collecting:
+                gc.enable()
 
 
-def _recording(trace: _Trace) -> glaunch.Recording:
-    on_cpu: list[Event] = []
-    on_device: list[Event] = []
-    calls: list[Event] = []
-    homes = dict.fromkeys(_CPU, on_cpu) | dict.fromkeys(_DEVICE, on_device) | dict.fromkeys(_LAUNCH, calls)
-    for event in trace.trace_events:
-        if event.cat in homes and event.ph == "X":
-            homes[event.cat].append(event)
+def _recording(trace: _Trace, with_events: bool) -> glaunch.Recording:
+    on_cpu, calls, on_device, labels, processor = _sorted(trace.trace_events)
     if not (on_cpu or on_device):
         raise ValueError("it holds no events of PyTorch's profiler")
+    first, device = (on_cpu or on_device)[0], on_device[0].pid if on_device else None
     noted = sorted((event for event in on_cpu if event.name.startswith(_NOTED)), key=lambda event: event.ts)
     steps = Steps(noted, trace.unfinished_step)
-    launches = dict(zip(correlations(calls), calls, strict=True))
-    launches.pop(None, None)
-    launched = list(zip(on_device, map(launches.get, correlations(on_device), on_device), strict=True))
+    correlations = [link.correlation for link in decoded(calls, Link)]
+    launched = list(_launched(on_device, dict(zip(correlations, calls, strict=True)), steps))
 
     info = trace.distributed_info
     groups = _groups(info)
     base_us = trace.base_time_nanoseconds / 1000
     # Where a rank is in one group only, that is the group of each operation that does not say.
     context = kineto_ops.Context(steps, base_us, groups[0][0] if len(groups) == 1 else None)
-    kernels = [pair for pair in launched if _activity(pair[0].name) == "communication"]
-    ops = [*kineto_ops.nccl_ops(kernels, noted, context, groups), *kineto_ops.gloo_ops(noted, context)]
-    spans = _device_spans(launched, steps) if on_device else _cpu_spans(on_cpu, steps)
-    first = (on_cpu or on_device)[0]
-    device = on_device[0].pid if on_device else None
+    kernels = [
+        (event, launch)
+        for event, launch, _, _ in launched
+        if kinds.device_kind(event.name) == "communication"
+    ]
+    ops = [*kineto_ops.device_ops(kernels, noted, context, groups), *kineto_ops.gloo_ops(noted, context)]
+    spans = _device_spans(launched) if on_device else _cpu_spans(on_cpu, steps)
+    tables = {
+        "ops": as_columns(" ".join(kineto_ops.Op._fields), ops),
+        "steps": as_columns("step start_us duration_us", steps.rows),
+        "spans": as_columns("step activity start_us end_us", _merged(spans)),
+        "groups": as_columns("group members description", groups),
+    }
+    if with_events:
+        inside = steps.within(calls)
+        own = (
+            correlations
+            if len(inside) == len(calls)
+            else [link.correlation for link in decoded(inside, Link)]
+        )
+        tables["host_events"] = kineto_tables.host_columns(steps.within(on_cpu), inside, own)
+        tables["device_events"] = kineto_tables.device_columns(
+            [one.event for one in launched], [one.link for one in launched], labels
+        )
+    models = [properties.get("name") for properties in trace.device_properties]
+    versions = {"device": next(iter(models), None), "CUDA": trace.cuda, "NCCL": info.get("nccl_version")}
     return glaunch.Recording(
         rank=_whole(info.get("rank")),
         world_size=_whole(info.get("world_size")),
@@ -77,13 +110,58 @@ def _recording(trace: _Trace) -> glaunch.Recording:
         process=str(first.pid),
         host=trace.host,
         device=_whole(device),
-        tables={
-            "ops": as_columns(" ".join(kineto_ops.Op._fields), ops),
-            "steps": as_columns("step duration_us", steps.durations),
-            "spans": as_columns("step activity start_us end_us", _merged(spans)),
-            "groups": as_columns("group members description", groups),
-        },
+        processor=processor,
+        origin_ns=trace.base_time_nanoseconds,
+        metadata={"versions": known} if (known := {k: v for k, v in versions.items() if v}) else {},
+        tables=tables,
     )
+
+
+def _sorted(events: list[Event]) -> _Sorted:
+    by_category: dict[str, list[Event]] = defaultdict(list)
+    for event in events:
+        if event.ph == "X":
+            by_category[event.cat].append(event)
+    found = _Sorted([], [], [], by_category.pop(kinds.DEVICE_ANNOTATION, []), "CPU")
+    unknown = []
+    for category, own in by_category.items():
+        if category in kinds.CPU:
+            found.on_cpu.extend(own)
+        elif category == kinds.PYTHON:
+            found.on_cpu.extend(event for event in own if event.name.startswith(_OF_PYTHON))
+        elif kinds.is_runtime(category):
+            found.calls.extend(own)
+        elif category in kinds.DEVICE:
+            found.on_device.extend(own)
+        elif category not in kinds.NO_WORK and any(
+            mark in bytes(own[0].args) for mark in (b'"stream"', b'"device"')
+        ):
+            unknown.append(category)
+    if found.on_device or not unknown:
+        return found._replace(processor="GPU" if found.on_device else "CPU")
+    on_device = [event for category in unknown for event in by_category[category]]
+    return found._replace(on_device=on_device, processor=", ".join(unknown))
+
+
+class _Launched(NamedTuple):
+    event: Event
+    launch: Event
+    """The event itself, if the trace lacks its launch."""
+    link: Link
+    step: int | None
+
+
+def _launched(events: list[Event], launches: dict[int | None, Event], steps: Steps) -> Iterator[_Launched]:
+    """A kernel belongs to the step that launched it, which may be long over when it runs."""
+    launches.pop(None, None)
+    # Correlations count up, so a kernel with one below all the launches' was launched before the window.
+    lowest = min(filter(None, launches), default=0) if steps.rows else 0
+    for event, link in zip(events, decoded(events, Link), strict=True):
+        step = steps.at((launch := launches.get(link.correlation, event)).ts)
+        if (step is not None or not steps.rows) and (
+            launch is not event or (link.correlation or lowest) >= lowest
+        ):
+            yield _Launched(event, launch, link, step)
 
 
 def _whole(value: object) -> int | None:
@@ -98,37 +176,32 @@ def _groups(info: dict[str, Any]) -> list[tuple[str, list[int] | None, str | Non
     for group in listed.values() if isinstance(listed, dict) else listed:
         # torch leaves out the ranks of a group that is the whole world.
         whole = list(range(size)) if group.get("pg_size") == size else None
-        groups.append(
-            (str(group.get("pg_name")), whole_numbers(group.get("ranks")) or whole, group.get("pg_desc"))
-        )
+        members = whole_numbers(group.get("ranks")) or whole
+        groups.append((str(group.get("pg_name")), members, kineto_ops.description(group.get("pg_desc"))))
     return groups
 
 
-@cache
-def _activity(name: str) -> str:
-    if name.startswith("nccl") and "Kernel" in name:
-        return "communication"
-    return "other" if name.startswith(("Memcpy", "Memset", "dma")) or name.endswith("Sync") else "compute"
-
-
 Span = tuple[int | None, str, float, float]
+_ACTIVITIES = {"compute": "compute", "communication": "communication", "copy": "other", "other": "other"}
 
 
-def _device_spans(launched: list[tuple[Event, Event]], steps: Steps) -> Iterator[Span]:
-    """A kernel belongs to the step that launched it, which may be long over when it runs."""
-    for event, launch in launched:
-        if (step := steps.at(launch.ts)) is not None or not steps.durations:
-            yield step, _activity(event.name), event.ts, event.ts + event.dur
+def _device_spans(launched: list[_Launched]) -> Iterator[Span]:
+    for event, _, _, step in launched:
+        yield step, _ACTIVITIES[kinds.device_kind(event.name)], event.ts, event.ts + event.dur
 
 
 def _cpu_spans(events: list[Event], steps: Steps) -> Iterator[Span]:
-    for event in events:
+    for event in steps.within(events):
         is_gloo = event.name.startswith("gloo:")
-        is_work = event.cat != "user_annotation" and not event.name.startswith(
-            (*_NOTED, "record_param_comms")
-        )
-        if (is_gloo or is_work) and ((step := steps.at(event.ts)) is not None or not steps.durations):
-            yield step, "communication" if is_gloo else "compute", event.ts, event.ts + event.dur
+        if is_gloo or (
+            kinds.host_kind(event.cat, event.name) == "operator" and not event.name.startswith(_NO_WORK)
+        ):
+            yield (
+                steps.at(event.ts),
+                "communication" if is_gloo else "compute",
+                event.ts,
+                event.ts + event.dur,
+            )
 
 
 def _merged(spans: Iterable[Span]) -> Iterator[Span]:

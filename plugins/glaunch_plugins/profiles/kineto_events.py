@@ -2,9 +2,11 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+
+T = TypeVar("T")
 
 
 class Event(msgspec.Struct, gc=False):
@@ -18,14 +20,22 @@ class Event(msgspec.Struct, gc=False):
     args: msgspec.Raw = msgspec.Raw(b"{}")
 
 
-class _Link(msgspec.Struct, gc=False):
+class Link(msgspec.Struct, gc=False):
+    """Of a device's event. `correlation` ties it to its launch."""
+
     correlation: int | None = None
+    stream: int | str | None = None
+    bytes: int | None = None
+    gb_per_s: float | str | None = msgspec.field(default=None, name="memory bandwidth (GB/s)")
 
 
-def correlations(events: Iterable[Event]) -> list[int | None]:
-    """What ties each device event to its launch. Decoding them all at once is quickest."""
-    links = msgspec.json.decode(b"[%s]" % b",".join([event.args for event in events]), type=list[_Link])
-    return [link.correlation for link in links]
+def decoded(events: Iterable[Event], shape: type[T]) -> list[T]:
+    """Some of their arguments. Decoding them all at once is quickest."""
+    listed: Any = list
+    found: list[T] = msgspec.json.decode(
+        b"[%s]" % b",".join([event.args for event in events]), type=listed[shape]
+    )
+    return found
 
 
 def arguments(event: Event | None) -> dict[str, Any]:
@@ -40,10 +50,17 @@ class Steps:
             for event, number in labelled
             if number.isdecimal() and int(number) != unfinished
         ]
-        self.durations = [(number, event.dur) for event, number in marks]
+        self.rows = [(number, event.ts, event.dur) for event, number in marks]
         self._starts = [event.ts for event, _ in marks]
         self._end = marks[-1][0].ts + marks[-1][0].dur if marks else 0.0
 
     def at(self, time: float) -> int | None:
         index = bisect_right(self._starts, time)
-        return self.durations[index - 1][0] if index and time <= self._end else None
+        return self.rows[index - 1][0] if index and time <= self._end else None
+
+    def within(self, events: list[Event]) -> list[Event]:
+        """All of them, if no steps are marked."""
+        if not self.rows:
+            return events
+        start, end = self._starts[0], self._end
+        return [event for event in events if start <= event.ts <= end]

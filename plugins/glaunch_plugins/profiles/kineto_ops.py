@@ -1,4 +1,4 @@
-"""The communication in a Kineto trace: NCCL's kernels and gloo's annotations."""
+"""The communication in a Kineto trace: the devices' kernels and gloo's annotations."""
 
 from bisect import bisect_right
 from collections import defaultdict, deque
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from glaunch_plugins.profiles.kineto_events import Event, Steps, arguments
+from glaunch_plugins.profiles.kineto_kinds import collective_of, function_of
 from glaunch_plugins.profiles.vocabulary import P2P, byte_count, element_size, kind_of, whole_numbers
 
 # Where a c10d call's recorded inputs have the peer, and the sizes that it sends to each rank.
@@ -31,12 +32,17 @@ class Op(NamedTuple):
     dtype: str | None
     peer: int | None = None
     splits: list[int] | None = None
+    rows_received: int | None = None
     seq: int | None = None
     call_start_us: float | None = None
     call_end_us: float | None = None
 
 
-def nccl_ops(
+def description(text: str | None) -> str | None:
+    return None if text == "undefined" else text
+
+
+def device_ops(
     kernels: list[tuple[Event, Event]], noted: list[Event], context: Context, groups: list[Any]
 ) -> Iterator[Op]:
     """`kernels` come with their launches. A group that only a kernel describes is added to `groups`."""
@@ -46,16 +52,18 @@ def nccl_ops(
             labels[event.tid].append(event)
     known = {group[0] for group in groups if group[1]}
     for kernel, launch in sorted(kernels, key=lambda pair: pair[1].ts):
-        if (step := context.steps.at(launch.ts)) is None and context.steps.durations:
-            continue
+        step = context.steps.at(launch.ts)
         fields = arguments(kernel)
         # An older kernel has no fields. The annotation around its launch says what it is.
         label = _enclosing(labels[launch.tid], launch.ts)
-        kind = kind_of(fields.get("Collective name") or (label.name if label else kernel.name))
+        said = fields.get("Collective name") or (label and label.name)
+        kind = kind_of(said) if said else collective_of(kernel.name)
+        # Another library's kernel must not be paired with one of NCCL's.
+        name = kind if said or kernel.name.startswith("nccl") else function_of(kernel.name)
         group = str(fields["Process Group Name"]) if "Process Group Name" in fields else context.only_group
         if group not in known and (members := whole_numbers(fields.get("Process Group Ranks"))):
             known.add(group)
-            groups.append((group, members, fields.get("Process Group Description")))
+            groups.append((group, members, description(fields.get("Process Group Description"))))
         size, dtype = _recorded_input(label)
         if "In msg nelems" in fields:
             dtype = fields.get("dtype")
@@ -65,7 +73,7 @@ def nccl_ops(
             *(
                 step,
                 group,
-                kind,
+                name,
                 kind,
                 kind in P2P,
                 False,
@@ -76,6 +84,7 @@ def nccl_ops(
             ),
             peer=peer,
             splits=_split_bytes(kind, fields.get("In split size"), size),
+            rows_received=_rows(kind, fields.get("Out split size")),
             seq=None if kind in P2P else fields.get("Seq"),
         )
 
@@ -93,7 +102,7 @@ def gloo_ops(noted: list[Event], context: Context) -> Iterator[Op]:
         if waiting[work := kind_of(event.name)]:
             latest[work] = waiting[work].popleft()
         call = latest.get(work)
-        if (step := context.steps.at((call or event).ts)) is None and context.steps.durations:
+        if (step := context.steps.at((call or event).ts)) is None and context.steps.rows:
             continue
         kind = kind_of(call.name) if call else work
         inputs = arguments(call).get("Concrete Inputs") or []
@@ -114,6 +123,7 @@ def gloo_ops(noted: list[Event], context: Context) -> Iterator[Op]:
             ),
             peer=int(inputs[_PEER_INPUT]) if has_peer else None,
             splits=_split_bytes(kind, inputs[_SPLITS_INPUT] if len(inputs) > _SPLITS_INPUT else None, size),
+            rows_received=_rows(kind, inputs[_SPLITS_INPUT - 1] if len(inputs) > _SPLITS_INPUT else None),
             call_start_us=context.base_us + call.ts if call else None,
             call_end_us=context.base_us + call.ts + call.dur if call else None,
         )
@@ -134,6 +144,10 @@ def _recorded_input(event: Event | None) -> tuple[int | None, str | None]:
         if (size := byte_count(shape, dtype)) is not None
     ]
     return (sum(sizes), types[0] if element_size(types[0]) else None) if sizes else (None, None)
+
+
+def _rows(kind: str, splits: object) -> int | None:
+    return sum(rows) if kind == "all_to_all" and (rows := whole_numbers(splits)) else None
 
 
 def _split_bytes(kind: str, splits: object, size: int | None) -> list[int] | None:

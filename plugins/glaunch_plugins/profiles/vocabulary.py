@@ -17,6 +17,7 @@ _KINDS = (
     *((name, name) for name in ("broadcast", "barrier", "reduce", "gather", "scatter")),
 )
 P2P = ("send", "recv", "send_recv")
+EVENTS = frozenset({"host_events", "device_events"})
 _NAMED_SIZES = {
     **dict.fromkeys(("bool", "byte", "char", "signedchar", "unsignedchar"), 1),
     **dict.fromkeys(("half", "short", "shortint"), 2),

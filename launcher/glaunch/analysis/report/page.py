@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,10 @@ from typing import Any
 import polars as pl
 from polars import col
 
+from glaunch.analysis.api import Finding
+from glaunch.analysis.comparison import Comparison
+from glaunch.analysis.overview import all_clear, checks_text, span_text
+from glaunch.analysis.report.profile_charts import profile_charts
 from glaunch.analysis.report.run_charts import run_charts
 from glaunch.analysis.runner import Analysis
 from glaunch.errors import GlaunchError
@@ -19,9 +24,10 @@ _MOST_CELLS_ACROSS = 64
 _MOST_OPS = 25
 
 
-def report_page(analysis: Analysis, title: str) -> bytes:
+def report_page(analysis: Analysis, title: str, comparison: Comparison | None) -> bytes:
     # Names from a trace go in only as JSON, in which `<` cannot end the script element.
-    data = json.dumps(_content(analysis, title), separators=(",", ":")).replace("<", "\\u003c")
+    content = _content(analysis, title) | {"comparison": comparison and _compared(comparison)}
+    data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
     parts = {
         b"DATA": data.encode(),
         b"CHARTS": _chart_library(),
@@ -48,10 +54,11 @@ def _content(analysis: Analysis, title: str) -> dict[str, Any]:
         "title": title,
         "source": analysis.profile.format,
         "ranks": format_cpu_list(ranks),
-        "findings": [
-            {"kind": found.kind, "message": found.message, "advice": found.advice}
-            for found in analysis.findings
-        ],
+        "span": span_text(analysis),
+        "clear": all_clear(analysis),
+        "checks": checks_text(analysis),
+        "findings": _said(analysis.findings),
+        "traces": [name for name in analysis.files if name.endswith("trace.json.gz")],
         "blamed": sorted(
             {rank for found in analysis.findings if found.kind == "slow_rank" for rank in found.ranks}
         ),
@@ -59,8 +66,7 @@ def _content(analysis: Analysis, title: str) -> dict[str, Any]:
     }
     if analysis.measured:
         content["run"] = run_charts(analysis.profile, analysis.measured, content["blamed"])
-    if "breakdown" in tables:
-        content["breakdown"] = tables["breakdown"].drop_nulls("compute_us").to_dict(as_series=False)
+    content |= profile_charts(analysis, content["blamed"])
     if "matrix_sum" in tables:
         links = tables["matrix_sum"].filter(col("src") != col("dst"))
         content["matrix"] = _heat_map(links, "src", "dst", "bytes")
@@ -73,6 +79,23 @@ def _content(analysis: Analysis, title: str) -> dict[str, Any]:
         hosts = tables["hosts"].drop_nulls("host").group_by("host", maintain_order=True).agg("rank")
         content["hosts"] = [(host, format_cpu_list(own)) for host, own in hosts.iter_rows()]
     return content
+
+
+def _said(findings: Iterable[Finding]) -> list[dict[str, str | None]]:
+    return [{"kind": found.kind, "message": found.message, "advice": found.advice} for found in findings]
+
+
+def _compared(comparison: Comparison) -> dict[str, Any]:
+    changes = {name: table.head(_MOST_OPS).to_dicts() for name, table in comparison.tables.items()}
+    return {
+        **changes,
+        "differences": comparison.tables["differences"].rows(),
+        "titles": comparison.titles,
+        "headline": comparison.headline,
+        "is_slower": comparison.is_clear and comparison.change > 0,
+        "findings": _said(comparison.findings),
+        "resolved": _said(comparison.resolved),
+    }
 
 
 def _heat_map(frame: pl.DataFrame, row: str, column: str, value: str, ranks: list[int] | None = None) -> Any:

@@ -47,6 +47,9 @@ class RecipeConformance(Conformance):
 
         analysis = sandbox._analysis(make_profile(late_us={2: 200_000}), "all", self.flags)
         own = sandbox.analyze(analysis.profile, self.name, *self.flags).tables
-        analysis = analysis._replace(tables={name: analysis.tables[name] for name in own})
+        analysis = analysis._replace(tables=dict(own))
         report = write_output(analysis, str(sandbox.path / "results"), "conformance")
-        assert json.loads("".join(json_pieces(analysis, report)))["tables"].keys() == own.keys()
+        assert (
+            json.loads("".join(json_pieces({"report": report}, analysis.tables)))["tables"].keys()
+            == own.keys()
+        )

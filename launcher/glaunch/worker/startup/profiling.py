@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import gc
 import json
 import os
 import re
@@ -25,6 +26,7 @@ class Window:
         self._optimizer: int | None = None
         self._profiler: Any = None
         self._label: Any = None
+        self._collection: Any = None
         self._groups: dict[str, dict[str, str]] = {}
         self._is_over = self._is_busy = self._has_saved = self._is_installed = False
 
@@ -93,11 +95,20 @@ class Window:
         if self._profiler is None and self._steps >= self._first - 2:
             self._profiler = self._torch.profiler.profile(record_shapes=True)
             self._profiler.start()
+            gc.callbacks.append(self._mark_collection)
         if self._profiler is not None:
             self._note_groups()
         if self._last and self._steps + 1 >= self._first:
             self._label = self._torch.profiler.record_function(f"ProfilerStep#{self._steps + 1}")
             self._label.__enter__()
+
+    def _mark_collection(self, phase: str, info: dict[str, int]) -> None:
+        """The youngest generation takes no time. These two functions bypass the dispatcher and its modes."""
+        if phase == "start" and info["generation"] and os.getpid() == self._pid:
+            self._collection = self._torch.autograd._record_function_with_args_enter("Python GC")
+        elif self._collection is not None:
+            self._torch.autograd._record_function_with_args_exit(self._collection)
+            self._collection = None
 
     def _end_label(self) -> None:
         if self._label is not None:
@@ -110,6 +121,7 @@ class Window:
             if self._label is not None:
                 self._profiler.add_metadata_json("unfinishedStep", str(self._steps + 1))
             self._end_label()
+            gc.callbacks.remove(self._mark_collection)
             self._profiler.stop()
             if problem is None and self._steps >= self._first:
                 self._save()

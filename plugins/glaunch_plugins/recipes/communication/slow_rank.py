@@ -1,23 +1,27 @@
 """The rank that the others keep waiting for."""
 
+from collections.abc import Iterator
+
 import polars as pl
 from polars import col
 
 import glaunch
-from glaunch_plugins.communication.common import Tables, duration, statistics, step_lengths
+from glaunch_plugins.recipes.causes.explanation import cost_text, explain
+from glaunch_plugins.recipes.causes.uneven import FEW_STEPS, ONE_RANK, UNPAIRED
+from glaunch_plugins.recipes.common import FEWEST_STEPS, REPEATED, Tables, statistics, step_lengths
 
 # Below this, lateness is noise: gloo's ranks can leave one collective 10 ms apart, a device's within microseconds.
 _NOISE_US = pl.when(col("on_cpu")).then(10_000).otherwise(200)
 _LEAST_PART_OF_A_STEP = pl.when(col("on_cpu")).then(0.10).otherwise(0.05)
-_REPEATED = 0.75
-_FEWEST_STEPS, _FEWEST_OPS = 3, 10
+_FEWEST_OPS = 10
 
 
 class SlowRank(glaunch.Recipe):
     """Ranks that arrive late at collectives, by much and again and again."""
 
     name = "slow_rank"
-    needs = ("waits",)
+    needs = ("waits", "phases")
+    reads = ()
 
     def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
         matched = tables["_matched"].with_columns(is_late=col("late_us") > _NOISE_US)
@@ -31,13 +35,27 @@ class SlowRank(glaunch.Recipe):
         arrivals = late.select("collective", "rank", "step", "group", "name", "start_us", "late_us").join(
             spread, on="collective"
         )
+        suspects = _suspects(matched, profile)
+        findings = list(_findings(suspects, profile, tables))
+        blamed = pl.DataFrame({"rank": [found.ranks[0] for found in findings]}, {"rank": pl.Int64})
         return glaunch.RecipeResult(
             tables={
+                "_blamed": blamed,
                 "slow_rank": votes.sort("late_us", descending=True),
                 "late_arrivals": arrivals.drop("collective").sort("step", "start_us"),
             },
-            findings=_findings(_suspects(matched, profile), profile),
+            findings=findings,
+            checks={"a slow rank": _why_unchecked(suspects, profile)},
         )
+
+
+def _why_unchecked(suspects: pl.DataFrame, profile: glaunch.Profile) -> str | None:
+    if profile.ranks.height < 2:
+        return ONE_RANK
+    if suspects.is_empty():
+        return UNPAIRED
+    is_enough = (suspects["steps"] >= FEWEST_STEPS) | (suspects["ops"] >= _FEWEST_OPS)
+    return None if is_enough.any() else FEW_STEPS
 
 
 def _suspects(matched: pl.DataFrame, profile: glaunch.Profile) -> pl.DataFrame:
@@ -74,33 +92,46 @@ def _suspects(matched: pl.DataFrame, profile: glaunch.Profile) -> pl.DataFrame:
             col("ops", "late_ops").sum(),
             steps=pl.len(),
             late_steps=col("is_late").sum(),
+            late_in=col("step").filter("is_late"),
             step_late_us=col("late_us").filter("is_late").median(),
-            op_late_us=col("late_us").sum() / col("late_ops").sum(),
             share=col("late_us").sum() / col("step_us").sum(),
         )
     )
 
 
-def _findings(suspects: pl.DataFrame, profile: glaunch.Profile) -> list[glaunch.Finding]:
-    by_steps = col("steps") >= _FEWEST_STEPS
-    by_ops = (col("ops") >= _FEWEST_OPS) & (col("late_ops") >= _REPEATED * col("ops"))
-    guilty = suspects.filter(col("late_steps") >= _REPEATED * col("steps"), by_steps | by_ops)
+def _findings(suspects: pl.DataFrame, profile: glaunch.Profile, tables: Tables) -> Iterator[glaunch.Finding]:
+    by_steps = col("steps") >= FEWEST_STEPS
+    by_ops = (col("ops") >= _FEWEST_OPS) & (col("late_ops") >= REPEATED * col("ops"))
+    guilty = suspects.filter(col("late_steps") >= REPEATED * col("steps"), by_steps | by_ops)
     hosts = dict(profile.ranks.select("rank", "host").iter_rows())
+    members = dict(profile.groups.select("group", "members").iter_rows())
     worst = (
         guilty.sort("share", descending=True)
         .with_columns(share=col("share").sum().over("rank"))
         .unique("rank", keep="first", maintain_order=True)
     )
-    findings = []
     for row in worst.iter_rows(named=True):
-        if row["steps"] >= _FEWEST_STEPS:
-            late, often = row["step_late_us"], f"{row['late_steps']} of {row['steps']} steps"
-        else:
-            late, often = row["op_late_us"], f"{row['late_ops']} of {row['ops']} calls"
-        where = f" (on {hosts[row['rank']]})" if len(set(hosts.values())) > 1 and hosts[row["rank"]] else ""
-        message = (
-            f"rank {row['rank']}{where} arrives {duration(late)} late at {row['kind']} in {often}; "
-            f"up to {min(row['share'], 1):.0%} of step time is at stake"
+        rank, share = row["rank"], row["share"]
+        phases = tables["phases"].join(
+            pl.DataFrame({"step": row["late_in"]}, {"step": pl.Int64}),
+            on="step",
+            how="semi",
+            nulls_equal=True,
         )
-        findings.append(glaunch.Finding(kind="slow_rank", ranks=[row["rank"]], message=message))
-    return findings
+        # In a pipeline, only the ranks of the same stage do the same work.
+        peers = phases.filter(~col("rank").is_in(worst["rank"].implode()))
+        if row["group"] in members:
+            peers = peers.filter(col("rank").is_in(members[row["group"]]))
+        found = explain(
+            profile, tables, phases.filter(col("rank") == rank), peers, row["step_late_us"], "on the others"
+        )
+        if not found.holds_for(share):
+            continue
+        often = f"{row['late_steps']} of {row['steps']} steps"
+        if row["steps"] < FEWEST_STEPS:
+            often = f"{row['late_ops']} of {row['ops']} calls"
+        who = f"It runs on {hosts[rank]} and" if len(set(hosts.values())) > 1 and hosts[rank] else "It"
+        what = glaunch.loss_text("slow_rank", [rank], cost_text(row["step_late_us"], share))
+        yield found.finding(
+            "slow_rank", [rank], what, share, f"{who} arrives late at {row['kind']} in {often}."
+        )

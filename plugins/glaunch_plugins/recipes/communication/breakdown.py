@@ -4,7 +4,7 @@ import polars as pl
 from polars import col
 
 import glaunch
-from glaunch_plugins.communication.common import Tables, total
+from glaunch_plugins.recipes.common import Tables, total
 
 
 def activity_times(spans: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
@@ -38,6 +38,7 @@ class Breakdown(glaunch.Recipe):
     """Each rank's compute, non-compute and idle time, and the overlap of communication with compute."""
 
     name = "breakdown"
+    reads = ()
 
     def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
         times = _from_spans(profile) if profile.spans.height else _from_steps(profile)
@@ -63,11 +64,12 @@ def _from_spans(profile: glaunch.Profile) -> pl.DataFrame:
     spans = profile.spans
     if profile.chosen_steps is None:
         # The last of several steps is often cut short by the profiler's end.
-        step = col("step")
+        step, window = col("step"), ("rank", "window")
         spans = spans.filter(
-            step.is_null() | (step < step.max().over("rank")) | (step == step.min().over("rank"))
+            step.is_null() | (step < step.max().over(window)) | (step == step.min().over(window))
         )
-    return activity_times(spans, ["rank"])
+    # Nothing is known of the time between two windows of the profiler.
+    return activity_times(spans, ["rank", "window"]).drop("window").group_by("rank").sum()
 
 
 def _from_steps(profile: glaunch.Profile) -> pl.DataFrame:

@@ -7,7 +7,7 @@ import polars as pl
 from polars import col
 
 import glaunch
-from glaunch_plugins.communication.common import Tables, gb_per_s, total
+from glaunch_plugins.recipes.common import Tables, gb_per_s, total
 
 # In the others some ranks may leave early.
 _ENDING_TOGETHER = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")

@@ -6,8 +6,8 @@ import polars as pl
 from polars import col, lit
 
 import glaunch
-from glaunch_plugins.communication.breakdown import activity_times
-from glaunch_plugins.communication.common import Tables
+from glaunch_plugins.recipes.common import Tables
+from glaunch_plugins.recipes.communication.breakdown import activity_times
 
 
 class StepTime(glaunch.Recipe):
@@ -15,9 +15,13 @@ class StepTime(glaunch.Recipe):
 
     name = "step_time"
     needs = ("communication_groups",)
+    reads = ()
 
     def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
-        steps = _from_spans(profile) if profile.spans.height else profile.steps
+        activity = activity_times(profile.spans, ["rank", "step"])
+        steps = (_from_spans(profile, activity) if activity.height else profile.steps).drop(
+            "start_us", "window"
+        )
         ranks = steps.with_columns(
             type=lit("rank"), stage_ranks=lit(None, pl.List(pl.Int64)), **_indices(profile)
         )
@@ -29,19 +33,29 @@ class StepTime(glaunch.Recipe):
         ]  # fmt: skip
         table = pl.concat([ranks, *stages], how="diagonal").sort("step", "type", "rank", maintain_order=True)
         first = ("step", "type", "rank", "stage_ranks")
-        return glaunch.RecipeResult(tables={"step_time": table.select(*first, pl.exclude(first))})
+        made = {"step_time": table.select(*first, pl.exclude(first)), "_activity": activity}
+        return glaunch.RecipeResult(tables=made)
 
 
-def _from_spans(profile: glaunch.Profile) -> pl.DataFrame:
-    times = activity_times(profile.spans, ["rank", "step"]).join(
-        profile.steps.select("rank", "step", "duration_us"), on=["rank", "step"], how="left"
+def _from_spans(profile: glaunch.Profile, activity: pl.DataFrame) -> pl.DataFrame:
+    keys = ["rank", "step"]
+    received = (
+        profile.ops.filter(col("is_p2p"), col("kind") != "send")
+        .group_by(keys)
+        .agg(received_us=col("duration_us").sum())
     )
+    times = activity.join(profile.steps.select(*keys, "duration_us"), on=keys, how="left")
+    times = times.join(received, on=keys, how="left", nulls_equal=True)
+    exposed = col("communication_us") - col("overlapped_us")
+    bubble = col("received_us").clip(upper_bound=exposed)
     whole = pl.max_horizontal("duration_us", "span_us")
     known = times.select(
         *("rank", "step", "duration_us", "compute_us", "overlapped_us", "communication_us"),
-        exposed_communication_us=col("communication_us") - col("overlapped_us"),
+        exposed_communication_us=exposed,
         free_us=whole - col("either_us"),
-        stage_us=whole,
+        stage_us=whole - bubble.fill_null(0),
+        bubble_us=bubble,
+        exposed_without_receive_us=exposed - bubble,
     )
     return pl.concat([profile.steps.clear(), known], how="diagonal")
 

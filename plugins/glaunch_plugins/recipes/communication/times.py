@@ -4,7 +4,7 @@ import polars as pl
 from polars import col
 
 import glaunch
-from glaunch_plugins.communication.common import BASICS, Tables, gb_per_s, total
+from glaunch_plugins.recipes.common import BASICS, PartOf, Tables, gb_per_s, total
 
 _TIMES = ("duration_us", "transit_us", "wait_us", "sync_us", "idle_us")
 _SUMMED_BY = ("step", "rank", "group")
@@ -42,6 +42,13 @@ class CommunicationTime(glaunch.Recipe):
                 ),
             }
         )
+
+
+class CommunicationTimeSum(PartOf):
+    """msprof-analyze's mode for the sums of communication_time."""
+
+    name = "communication_time_sum"
+    needs = ("communication_time",)
 
 
 def _with_ratios(frame: pl.DataFrame) -> pl.DataFrame:

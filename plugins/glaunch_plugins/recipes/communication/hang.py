@@ -7,7 +7,7 @@ import polars as pl
 from polars import col
 
 import glaunch
-from glaunch_plugins.communication.common import Tables, named
+from glaunch_plugins.recipes.common import Tables, named
 
 _SCHEMA: dict[str, Any] = {
     "group": pl.String,
@@ -22,6 +22,7 @@ class Hang(glaunch.Recipe):
     """From Flight Recorder dumps: the collective that ranks are stuck in, and who has not joined it."""
 
     name = "hang"
+    reads = ()
 
     def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
         calls = _from_issued(profile) | {

@@ -4,7 +4,7 @@ import polars as pl
 from polars import col, lit
 
 import glaunch
-from glaunch_plugins.communication.common import BASICS, Tables, gb_per_s, total
+from glaunch_plugins.recipes.common import BASICS, PartOf, Tables, gb_per_s, total
 
 _ENDS = ("src", "dst")
 # The part of a rank's input that it sends to the next, in a ring of n ranks.
@@ -25,6 +25,7 @@ class CommunicationMatrix(glaunch.Recipe):
 
     name = "communication_matrix"
     needs = BASICS
+    reads = ()
 
     def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
         links = profile.links.with_columns(basis=lit("measured"))
@@ -37,6 +38,13 @@ class CommunicationMatrix(glaunch.Recipe):
             tables={"matrix": matrix, "matrix_sum": _summed(without_samples(matrix))},
             skipped=[(f"{unmapped.height} rows of the matrix", why)] if unmapped.height else [],
         )
+
+
+class CommunicationMatrixSum(PartOf):
+    """msprof-analyze's mode for the sums of communication_matrix."""
+
+    name = "communication_matrix_sum"
+    needs = ("communication_matrix",)
 
 
 def _summed(links: pl.DataFrame, also_by: str | None = None, *also: pl.Expr) -> pl.DataFrame:

@@ -6,14 +6,13 @@ import polars as pl
 from polars import col
 
 import glaunch
-from glaunch_plugins.communication.common import Tables, duration, named, statistics, step_lengths
-from glaunch_plugins.communication.matrix import without_samples
+from glaunch_plugins.recipes.common import REPEATED, Tables, duration, named, statistics, step_lengths
+from glaunch_plugins.recipes.communication.matrix import without_samples
 
 _SLOW = 0.6
 """The part of the usual speed below which something is slow."""
 _LEAST_BYTES = 1e6
 _LEAST_PART_OF_A_STEP = 0.01
-_REPEATED = 0.75
 _FEWEST_LINKS, _FEWEST_CALLS = 3, 5
 _DEVIATIONS, _MOST_BUCKETS, _MOST_FINDINGS = 3, 15, 10
 _BUCKET = ("op_type", "size", "bytes")
@@ -24,6 +23,7 @@ class SlowLink(glaunch.Recipe):
 
     name = "slow_link"
     needs = ("waits",)
+    reads = ()
 
     def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
         op_type = col("name").str.replace(r"__.*", "").str.strip_suffix("_") + "_"
@@ -45,12 +45,16 @@ class SlowLink(glaunch.Recipe):
         )
         run_us = sum(length or 0 for length in step_lengths(profile).values())
         links = _slow_links(profile.links, run_us)
+        can_compare = (
+            profile.links.height or ops.filter(~col("on_cpu").fill_null(False))["group"].n_unique() > 1
+        )
         findings = (
             _link_findings(links, run_us) if profile.links.height else _group_findings(ops, profile, run_us)
         )
         return glaunch.RecipeResult(
             tables={"slow_link": links, "uneven_transfers": uneven, "uneven_transfer_ops": listed},
             findings=list(findings)[:_MOST_FINDINGS],
+            checks={"a slow link": None if can_compare else "there are no like links or groups to compare"},
         )
 
 
@@ -75,27 +79,24 @@ def _slow_links(links: pl.DataFrame, run_us: float) -> pl.DataFrame:
             lost_us=(col("transit_us") - col("bytes") / col("usual") / 1e3).sum(),
             slow_part=col("bytes").filter(col("speed") < _SLOW * col("usual")).sum() / col("bytes").sum(),
         )
-        .filter(col("slow_part") >= _REPEATED, col("lost_us") >= _LEAST_PART_OF_A_STEP * run_us)
+        .filter(col("slow_part") >= REPEATED, col("lost_us") >= _LEAST_PART_OF_A_STEP * run_us)
         .sort("lost_us", descending=True)
     )
 
 
-def _stake(lost_us: float, run_us: float) -> str:
-    return (
-        f"up to {min(lost_us / run_us, 1):.0%} of step time is at stake"
-        if run_us
-        else f"it costs {duration(lost_us)}"
-    )
+def _finding(ranks: list[int], what: str, lost_us: float, run_us: float) -> glaunch.Finding:
+    share = min(lost_us / run_us, 1) if run_us else None
+    stake = f"Up to {share:.0%} of step time is at stake." if share else f"It costs {duration(lost_us)}."
+    return glaunch.finding("slow_link", ranks, what, share=share, evidence=stake)
 
 
 def _link_findings(links: pl.DataFrame, run_us: float) -> Iterator[glaunch.Finding]:
     for link in links.iter_rows(named=True):
         message = (
             f"the {link['transport']} link from rank {link['src']} to rank {link['dst']} carries "
-            f"{link['gb_per_s']:.3g} GB/s where comparable links carry {link['usual_gb_per_s']:.3g}; "
-            f"{_stake(link['lost_us'], run_us)}"
+            f"{link['gb_per_s']:.3g} GB/s where comparable links carry {link['usual_gb_per_s']:.3g}"
         )
-        yield glaunch.Finding(kind="slow_link", ranks=[link["src"], link["dst"]], message=message)
+        yield _finding([link["src"], link["dst"]], message, link["lost_us"], run_us)
 
 
 def _group_findings(ops: pl.DataFrame, profile: glaunch.Profile, run_us: float) -> Iterator[glaunch.Finding]:
@@ -110,7 +111,7 @@ def _group_findings(ops: pl.DataFrame, profile: glaunch.Profile, run_us: float) 
         .group_by("group", *like)
         .agg(
             calls=pl.len(),
-            quick_us=col("transfer_us").quantile(1 - _REPEATED),
+            quick_us=col("transfer_us").quantile(1 - REPEATED),
             typical_us=col("transfer_us").median(),
         )
         .with_columns(usual_us=col("typical_us").quantile(0.5, "lower").over(like))
@@ -124,7 +125,6 @@ def _group_findings(ops: pl.DataFrame, profile: glaunch.Profile, run_us: float) 
     for row in slow.iter_rows(named=True):
         message = (
             f"a link among {named(members[row['group']])} is slow: their {row['kind']} takes "
-            f"{duration(row['typical_us'])} where comparable groups take {duration(row['usual_us'])}; "
-            f"{_stake(row['lost_us'], run_us)}"
+            f"{duration(row['typical_us'])} where comparable groups take {duration(row['usual_us'])}"
         )
-        yield glaunch.Finding(kind="slow_link", ranks=members[row["group"]], message=message)
+        yield _finding(members[row["group"]], message, row["lost_us"], run_us)

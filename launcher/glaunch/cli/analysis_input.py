@@ -1,0 +1,72 @@
+"""Finding what is to be analysed, and the plugins that do it."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from glaunch.analysis.analyze import Choice, Subject, load
+from glaunch.analysis.reading import OPTIONAL_TABLES, SIZE_LIMIT
+from glaunch.cli.arguments import Arguments
+from glaunch.cli.run_access import current_status
+from glaunch.config.resolve import resolve
+from glaunch.errors import UsageError
+from glaunch.registry.registry import Registry
+from glaunch.runs import measurements, provenance
+from glaunch.runs.profiles import analysis_inputs
+from glaunch.runs.run import find_run, stored
+
+if TYPE_CHECKING:
+    from glaunch.analysis.profile import Profile
+
+
+def load_profile(
+    path_or_run: str | os.PathLike[str] = "last",
+    *,
+    ranks: Iterable[int] | None = None,
+    steps: Iterable[int] | None = None,
+    events: bool = True,
+    force: bool = False,
+) -> "Profile":
+    """Read what `glaunch analyze` reads, and write nothing. `events=False` leaves out the two largest tables.
+
+    `force` lifts the limit on a file's size. It raises `UsageError` if nothing is usable.
+    """
+    chosen_ranks, chosen_steps = (None if own is None else list(own) for own in (ranks, steps))
+    choice = Choice(chosen_ranks, chosen_steps, size_limit(force))
+    tables = OPTIONAL_TABLES if events else ("transfers",)
+    return load(locate(os.fspath(path_or_run)), registry_for((), ()), choice, tables)
+
+
+def size_limit(force: bool) -> int:
+    return sys.maxsize - 1 if force else SIZE_LIMIT
+
+
+def registry_for(requests: Sequence[str], assignments: Sequence[str]) -> Registry:
+    words = [*(f"--plugin={request}" for request in requests), *(f"--set={text}" for text in assignments)]
+    resolved = resolve(Arguments(words).layer)
+    registry = Registry(resolved.job.plugin, resolved.merged.plugins)
+    registry.load_general()
+    return registry
+
+
+def locate(target: str) -> Subject:
+    if os.path.exists(target):
+        return Subject(target, os.path.basename(os.path.abspath(target)))
+    try:
+        run = find_run(target)
+    except UsageError as error:
+        raise UsageError(f"there is no file or folder {target}, and {error}") from None
+    current_status(run)  # It brings a remote run's record up to date.
+    files, measured = analysis_inputs(run.folder, stored(run).get("log_folder")), measurements.snapshot(run)
+    if not (files or measured["steps"]):
+        raise UsageError(
+            f"run {run.id} has no profile, and no steps were measured. Launch it with --profile-steps all --profile, "
+            "or get its profile with glaunch fetch."
+        )
+    folder = measurements.folder_of(run.folder)
+    measured["history"] = folder and measurements.stored_document(folder, measurements.HISTORY)
+    title = f"run {run.name or run.id}"
+    return Subject(
+        run.folder, title, files, measured if measured["steps"] else None, provenance.circumstances(run)
+    )

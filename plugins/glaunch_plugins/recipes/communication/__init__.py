@@ -1,0 +1,1 @@
+"""Recipes about collectives, links and the ranks that others wait for."""

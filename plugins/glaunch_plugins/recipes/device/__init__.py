@@ -1,0 +1,1 @@
+"""Recipes about kernels, their launches and the gaps between them."""

@@ -1,0 +1,1 @@
+"""Recipes about operators, runtime calls and named ranges."""

@@ -1,0 +1,96 @@
+"""Which operators and runtime calls hold the host."""
+
+import polars as pl
+from polars import col
+
+import glaunch
+from glaunch_plugins.recipes.common import Tables, durations, nanoseconds
+
+
+class OperatorBreakdown(glaunch.Recipe):
+    """Each rank's host time in each operator, with and without the operators inside it."""
+
+    name = "operator_breakdown"
+    reads = ("host_events",)
+    input = "a profile with the host's operators"
+
+    def reduce(self, profile: glaunch.Profile) -> Tables:
+        operators = profile.host_events.filter(col("kind") == "operator")
+        times = operators.select("rank", "name", "self_us", total_us="duration_us", count=pl.lit(1, pl.Int64))
+        return {"sums": times.group_by("rank", "name").sum()} if times.height else {}
+
+    def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
+        if "sums" not in tables:
+            return glaunch.RecipeResult()
+        sums = (
+            tables["sums"]
+            .group_by("rank", "name")
+            .sum()
+            .select("rank", "name", "count", "self_us", "total_us")
+        )
+        return glaunch.RecipeResult(tables={"operators": sums.sort(-col("self_us"), "rank", "name")})
+
+
+class RuntimeCalls(glaunch.Recipe):
+    """Statistics of the calls to CANN or CUDA, by rank and for all ranks."""
+
+    name = "cann_api_sum"
+    reads = ("host_events",)
+    input = "a profile with the runtime's calls"
+
+    def reduce(self, profile: glaunch.Profile) -> Tables:
+        calls = profile.host_events.filter(col("kind") == "runtime")
+        return {"listed": durations(calls, "name")} if calls.height else {}
+
+    def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
+        if "listed" not in tables:
+            return glaunch.RecipeResult()
+        calls = (
+            tables["listed"].explode("duration_us").select("rank", "name", ns=nanoseconds(col("duration_us")))
+        )
+        ns = col("ns")
+        ranks = calls.group_by("rank", "name").agg(
+            totalTimeNs=ns.sum(),
+            totalCount=pl.len().cast(pl.Int64),
+            averageNs=ns.mean(),
+            minNs=ns.min(),
+            Q1Ns=_quartile(0.25),
+            medNs=ns.median(),
+            Q3Ns=_quartile(0.75),
+            maxNs=ns.max(),
+            stdev=ns.std().fill_null(0),
+        )
+        ranks = ranks.sort("rank", -col("totalTimeNs"), "name").with_columns(pl.selectors.float().round(1))
+        ratio = (100 * col("totalTimeNs") / col("totalTimeNs").sum().over("rank")).round(2)
+        by_rank = ranks.select("name", ratio.alias("durationRatio"), pl.exclude("rank", "name"), "rank")
+        return glaunch.RecipeResult(tables={"CannApiSumRank": by_rank, "CannApiSum": _of_all_ranks(ranks)})
+
+
+def _quartile(part: float) -> pl.Expr:
+    """The value at that part of the count, or the mean of the two between which it falls."""
+    place, ordered = pl.len() * part, col("ns").sort()
+    return (ordered.get((place.ceil() - 1).cast(pl.Int64)) + ordered.get(place.floor().cast(pl.Int64))) / 2
+
+
+def _of_all_ranks(ranks: pl.DataFrame) -> pl.DataFrame:
+    """The quartiles are the least, the middle and the greatest of the ranks' own, as in msprof-analyze."""
+    count, total = col("totalCount"), col("totalTimeNs")
+
+    def holders(name: str, extreme: pl.Expr) -> pl.Expr:
+        return col("rank").filter(col(name) == extreme).cast(pl.String).str.join(", ")
+
+    sums = ranks.group_by("name").agg(
+        total.sum(),
+        count.sum(),
+        averageNs=total.sum() / count.sum(),
+        Q1Ns=col("Q1Ns").min(),
+        medNs=col("medNs").median(),
+        Q3Ns=col("Q3Ns").max(),
+        minNs=col("minNs").min(),
+        maxNs=col("maxNs").max(),
+        stdev=(((count - 1) * col("stdev") ** 2).sum() / (count - 1).sum()).sqrt().fill_nan(0),
+        minRank=holders("minNs", col("minNs").min()),
+        maxRank=holders("maxNs", col("maxNs").max()),
+    )
+    sums = sums.select("name", (100 * total / total.sum()).alias("timeRatio"), pl.exclude("name"))
+    return sums.sort(-total, "name").with_columns(pl.selectors.float().round(1))
