@@ -26,7 +26,7 @@ def write_kineto(
     began: int = BEGAN_US,
     description: str = "tp",
 ) -> Path:
-    """Each step has a kernel of 10 ms, an all-reduce in pairs, and one over all ranks. `late` is in µs by rank."""
+    """A step is a kernel of 10 ms, all-reduces in pairs and over all, and a last kernel. `late` is µs by rank."""
     folder.mkdir(parents=True, exist_ok=True)
     late = late or {}
     for rank in range(ranks):
@@ -46,6 +46,7 @@ def write_kineto(
                 ("gemm", start, arrivals[rank], None),
                 ("ncclDevKernel_AllReduce", arrivals[rank], paired[rank], f"pair{rank // 2}"),
                 ("ncclDevKernel_AllReduce", paired[rank], max(paired) + 4000, "0"),
+                ("adam", max(paired) + 4000, start + STEP_US - 1000, None),
             ]
             events.append(
                 {"cat": "user_annotation", "name": f"ProfilerStep#{step}", "ts": start, "dur": STEP_US - 1}

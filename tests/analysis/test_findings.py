@@ -57,7 +57,9 @@ def test_times_bandwidths_and_the_modelled_matrix(project):
     write_kineto(project.path / "traces", 4, late={3: 20_000})
     result = analyze(project)
     tables = result["tables"]
-    assert "arrives 20 ms late at all_reduce in 4 of 4 steps" in result["findings"][0]["message"]
+    assert result["findings"][0]["message"].startswith(
+        "Rank 3 holds the others up by 20 ms a step (20%), computing. It arrives late at all_reduce in 4 of 4 steps."
+    )
     world = next(row for row in tables["collectives"] if row["group"] == "0")
     assert (world["transfer_us"], world["algorithm_gb_per_s"], world["bus_gb_per_s"]) == (4000, 2, 3)
     assert next(w for w in tables["waits"] if (w["rank"], w["waited_for"]) == (2, 3))[
@@ -69,7 +71,7 @@ def test_times_bandwidths_and_the_modelled_matrix(project):
         if (r["step"], r["group"]) == (1, "0")
     ]
     assert ring == [(n, (n + 1) % 4, 12e6, "model") for n in range(4)]
-    assert tables["breakdown"][3]["compute_us"] == pytest.approx(90_000, abs=150)
+    assert tables["breakdown"][3]["compute_us"] == pytest.approx(3 * 93_000, abs=150)
     assert tables["communication_time"][0]["sync_us"] is None
 
 
@@ -172,6 +174,6 @@ def test_a_recipe_that_fails_is_reported_and_the_others_finish(project):
     project.install("acme", {"analysis-recipe.broken": "broken"}, broken=code)
     write_kineto(project.path / "traces", 2, late={1: 20_000})
     result = project.run("analyze", "traces")
-    assert (result.code, result.out[:14]) == (125, "rank 1 arrives")
+    assert (result.code, result.out[:14]) == (125, "Rank 1 holds t")
     assert "recipe broken: the plugin broken (from acme 1.2) failed: ZeroDivisionError" in result.err
     assert "recipe after: it needs broken" in result.err

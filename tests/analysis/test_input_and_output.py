@@ -2,13 +2,12 @@ import csv
 import gzip
 import json
 import os
-import re
 import resource
 import shutil
-import subprocess
 
 import pytest
 
+from support.browser import rendered
 from support.terminal import Terminal
 from synthetic import BEGAN_US, write_ascend, write_kineto
 
@@ -142,40 +141,15 @@ def test_on_a_terminal_the_findings_come_first_and_the_progress_bar_goes(project
     write_kineto(project.path / "traces", 4, late={2: 30_000})
     with Terminal(project, "analyze", "traces", columns=120) as terminal:
         assert terminal.wait() == 0
-        assert terminal.rows[0].startswith("rank 2 arrives 30 ms late")
+        assert terminal.rows[0].startswith("Rank 2 holds the others up by 30 ms")
         assert terminal.rows[-1].startswith("Report: ")
-
-
-def rendered(project, report):
-    """The page as a browser has it once its scripts have run."""
-    if not (
-        browser := shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    ):
-        pytest.skip("needs Chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync"
-    command = [browser, *(f"--{flag}" for flag in flags.split()), *["--no-sandbox"] * (os.geteuid() == 0)]
-    command += [
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        f"--user-data-dir={project.base}/browser",
-        "--virtual-time-budget=20000",
-    ]
-    page = subprocess.run(
-        [*command, "--dump-dom", (project.path / report).as_uri()],
-        capture_output=True,
-        text=True,
-        timeout=200,
-    )
-    return re.sub(r"<script.*?</script>", "", page.stdout, flags=re.DOTALL)
 
 
 def test_names_stay_text_in_the_page_and_the_tables(project):
     write_kineto(project.path / "traces", 4, late={2: 30_000}, description=HOSTILE)
     page = rendered(project, analyze(project)["report"])
-    assert 'data-drawn="3"' in page
-    assert "rank 2 arrives 30 ms late" in page
+    assert 'data-drawn="4"' in page
+    assert "Rank 2 holds the others up by 30 ms" in page
     assert "&lt;/script&gt;&lt;img src=x" in page
     assert "<img" not in page
     with open(project.path / "out/glaunch_analysis/groups.csv") as file:
@@ -187,5 +161,5 @@ def test_the_report_of_1024_ranks_draws(project):
     write_ascend(project.path / "traces", 1024, 10, as_db=False, late=700)
     page = rendered(project, analyze(project)["report"])
     assert 'data-drawn="3"' in page
-    assert "rank 700 arrives" in page
+    assert "Rank 700 holds" in page
     assert "A cell covers 16" in page

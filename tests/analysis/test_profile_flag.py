@@ -34,9 +34,9 @@ def test_a_slow_rank_is_named_at_the_end_and_again_later(project):
     result = project.run(
         "--profile", "--nproc-per-node", 3, project.script(TRAINING), env={"SLOW": str(slow)}
     )
-    *_, verdict, report = result.err.splitlines()
+    *_, verdict, _advice, report = result.err.splitlines()
     assert (result.code, result.out) == (0, ""), result
-    assert verdict.startswith(f"rank {slow} arrives ")
+    assert verdict.startswith(f"Rank {slow} holds the others up ")
     assert " of 5 steps" in verdict
     assert project.has(report.removeprefix("Report: "))
     later = project.run("analyze", "last", "--json").json

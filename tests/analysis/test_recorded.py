@@ -111,7 +111,8 @@ def test_every_text_file(project, shared_data, analyze):
         project.path / "out/cluster_analysis_output",
         shared_data / "traces/ascend-text-4rank/expected",
     )
-    assert len({tuple(sorted(path.name for path in folder.iterdir())) for folder in folders}) == 1
+    ours, theirs = ({path.name for path in folder.iterdir()} for folder in folders)
+    assert ours == theirs | {"cluster_analysis.db"}
     for name in ("cluster_communication", "cluster_communication_matrix"):
         ours, theirs = (
             json.loads((folder / f"{name}.json").read_text(), parse_int=float) for folder in folders
@@ -170,10 +171,12 @@ def test_the_breakdown_is_htas_within_its_rounding(shared_data, analyze, name, w
         ("gloo-hang-3rank/during_hang", [("hang", [2])]),
         ("gloo-hang-3rank", [("hang", [2])]),
         ("gloo-ddp-4rank/flight_recorder", []),
-        ("ascend-text-4rank/input", []),
-        ("nccl-dlrm-8rank/input", []),
+        ("ascend-text-4rank/input", [("uneven_stages", [2, 3])]),
+        ("nccl-dlrm-8rank/input", [("host_bound", [*range(8)])]),
+        ("resnet50-loaders-0", [("input_bound", [0])]),
+        ("resnet50-loaders-4", []),
         ("gloo-subgroup-3rank/input_no_shapes", []),
-        ("ascend-db-2of8/input", [("missing_rank", [2, 3, 4, 5, 6, 7])]),
+        ("ascend-db-2of8/input", [("exposed_communication", [0, 1]), ("missing_rank", [2, 3, 4, 5, 6, 7])]),
         ("kineto-edge/rank_unavailable/input", []),
         ("kineto-edge/distributed_info_unavailable/input", []),
         ("kineto-edge/cpu_only/input", [("missing_rank", [*range(34), *range(35, 300)])]),

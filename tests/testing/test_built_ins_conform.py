@@ -12,7 +12,7 @@ from glaunch.testing import (
     SchedulerConformance,
     TopologyConformance,
 )
-from glaunch_plugins.recipes import glaunch_analysis_recipe
+from glaunch_plugins.recipes import Settings, glaunch_analysis_recipe
 from support.hosts import Hosts, lacking
 
 pytest_plugins = ["glaunch.testing"]
@@ -49,7 +49,7 @@ class TestParallel(TopologyConformance):
 
 
 class TestRecipes(RecipeConformance):
-    @pytest.fixture(autouse=True, params=[recipe.name for recipe in glaunch_analysis_recipe()])
+    @pytest.fixture(autouse=True, params=[recipe.name for recipe in glaunch_analysis_recipe(Settings())])
     def _each(self, request):
         self.name = request.param
 

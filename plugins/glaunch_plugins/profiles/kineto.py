@@ -70,7 +70,8 @@ def _recording(trace: _Trace, with_events: bool) -> glaunch.Recording:
     noted = sorted((event for event in on_cpu if event.name.startswith(_NOTED)), key=lambda event: event.ts)
     steps = Steps(noted, trace.unfinished_step)
     correlations = [link.correlation for link in decoded(calls, Link)]
-    launched = list(_launched(on_device, dict(zip(correlations, calls, strict=True)), steps))
+    in_time = list(_launched(on_device, dict(zip(correlations, calls, strict=True)), steps))
+    launched = [one for one in in_time if one.step is not None or not steps.rows]
 
     info = trace.distributed_info
     groups = _groups(info)
@@ -83,7 +84,12 @@ def _recording(trace: _Trace, with_events: bool) -> glaunch.Recording:
         if kinds.device_kind(event.name) == "communication"
     ]
     ops = [*kineto_ops.device_ops(kernels, noted, context, groups), *kineto_ops.gloo_ops(noted, context)]
-    spans = _device_spans(launched) if on_device else _cpu_spans(on_cpu, steps)
+    # HTA counts all that ran in a trace of one step, and so does the recipe `breakdown`.
+    spans = (
+        _device_spans(in_time if len(steps.rows) == 1 else launched)
+        if on_device
+        else _cpu_spans(on_cpu, steps)
+    )
     tables = {
         "ops": as_columns(" ".join(kineto_ops.Op._fields), ops),
         "steps": as_columns("step start_us duration_us", steps.rows),
@@ -158,10 +164,9 @@ def _launched(events: list[Event], launches: dict[int | None, Event], steps: Ste
     lowest = min(filter(None, launches), default=0) if steps.rows else 0
     for event, link in zip(events, decoded(events, Link), strict=True):
         step = steps.at((launch := launches.get(link.correlation, event)).ts)
-        if (step is not None or not steps.rows) and (
-            launch is not event or (link.correlation or lowest) >= lowest
-        ):
-            yield _Launched(event, launch, link, step)
+        is_early = launch is event and (link.correlation or lowest) < lowest
+        if step is not None or not steps.rows:
+            yield _Launched(event, launch, link, None if is_early else step)
 
 
 def _whole(value: object) -> int | None:

@@ -72,12 +72,18 @@ def summarized(listed: pl.DataFrame, *keys: str) -> pl.DataFrame:
 def in_nanoseconds() -> list[pl.Expr]:
     """`statistics` under msprof-analyze's names."""
     names = ("Mean", "Std", "Min", "Q1", "Median", "Q3", "Max", "Sum")
-    times = ((col(f"{name.lower()}_us") * 1e3).fill_null(0).alias(f"{name}Ns") for name in names)
+    times = ((col(f"{name.lower()}_us") * 1e3).alias(f"{name}Ns") for name in names)
     return [col("count").alias("Count"), *times]
 
 
 def nanoseconds(microseconds: pl.Expr) -> pl.Expr:
     return (microseconds * 1e3).round().cast(pl.Int64, strict=False)
+
+
+def time_of_day(name: str) -> pl.Expr:
+    """Microseconds since the epoch as text, since a float cannot hold them."""
+    time = col("origin_ns") + nanoseconds(col(name))
+    return pl.format("{}.{}", time // 1000, (time % 1000).cast(pl.String).str.zfill(3))
 
 
 def is_on_cpu(profile: glaunch.Profile) -> bool:

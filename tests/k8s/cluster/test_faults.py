@@ -156,6 +156,8 @@ def test_an_outage_of_the_api_server_longer_than_the_lease_ends_nothing(project,
     assert [line for line in job.said().splitlines() if line.startswith("line")] == [
         f"line {n}" for n in range(300)
     ]
+    # The cluster's garbage collector backs off during an outage.
+    namespace.assert_empty(seconds=90)
 
 
 @pytest.mark.parametrize("restarts", [1, 0])

@@ -119,7 +119,8 @@ def test_a_queued_detached_job_starts_alone_and_outlasts_its_pods(project, names
 def test_a_detached_job_that_keeps_its_own_results_has_its_logs_and_outcome(project, namespace):
     project.script("print('said', RANK, flush=True); time.sleep(1); sys.exit(3 * RANK)")
     assert project.run("--detach", "--nnodes", 2, "--set", "k8s.keeps_results=true", "train.py").code == 0
-    namespace.kubectl("wait", "--for=condition=Failed", "--timeout=25s", "jobs", "--all")
+    # Node 1 may ask for node 0's name too early, and the answer is cached for 30 s.
+    namespace.kubectl("wait", "--for=condition=Failed", "--timeout=70s", "jobs", "--all")
     shown = project.show()
     assert (shown["status"], shown["exit_code"], shown["failure"]["rank"]) == ("failed", 3, 1)
     assert project.run("logs", "--rank", 1).out == "said 1\n"

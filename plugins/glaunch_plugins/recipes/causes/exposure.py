@@ -8,7 +8,8 @@ from polars import col, lit
 import glaunch
 from glaunch_plugins.recipes.causes.explanation import cost_text
 from glaunch_plugins.recipes.causes.phases import STEP
-from glaunch_plugins.recipes.common import EVENTS, Tables, is_on_cpu, nanoseconds, parallelism
+from glaunch_plugins.recipes.causes.uneven import FEW_STEPS
+from glaunch_plugins.recipes.common import EVENTS, FEWEST_STEPS, Tables, is_on_cpu, nanoseconds, parallelism
 from glaunch_plugins.recipes.intervals import merged, with_ends, with_overlap
 
 _LEAST_SHARE, _LEAST_SHARE_ON_CPUS, _LEAST_US_ON_CPUS = 0.25, 0.4, 50_000
@@ -44,7 +45,10 @@ class Exposure(glaunch.Recipe):
     def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
         if profile.ops.is_empty() or tables["phases"].is_empty():
             return glaunch.RecipeResult(checks={_CHECK: "the profile has no communication"})
-        result = glaunch.RecipeResult(findings=list(_findings(profile, tables)), checks={_CHECK: None})
+        why = FEW_STEPS if is_on_cpu(profile) and tables["phases"]["step"].n_unique() < FEWEST_STEPS else None
+        result = glaunch.RecipeResult(
+            findings=[] if why else list(_findings(profile, tables)), checks={_CHECK: why}
+        )
         if "exposure" not in tables:
             return result
         own = tables["exposure"].sort(*STEP, "parallelism")

@@ -8,7 +8,15 @@ from polars import col, lit
 import glaunch
 from glaunch_plugins.recipes.causes.explanation import cost_text, explain
 from glaunch_plugins.recipes.causes.uneven import ONE_RANK, OWN_US
-from glaunch_plugins.recipes.common import EVENTS, REPEATED, Tables, is_on_cpu, nanoseconds, parallelism
+from glaunch_plugins.recipes.common import (
+    EVENTS,
+    FEWEST_STEPS,
+    REPEATED,
+    Tables,
+    is_on_cpu,
+    nanoseconds,
+    parallelism,
+)
 from glaunch_plugins.recipes.host.ranges import marked_ranges
 
 _HEAVIER, _HEAVIER_ON_CPUS, _ALIKE = 1.3, 1.5, 0.9
@@ -60,8 +68,10 @@ def _uneven(profile: glaunch.Profile, tables: Tables, phases: pl.DataFrame) -> I
     found = explain(
         profile, tables, phases.filter(is_heavy), phases.filter(~is_heavy), lost_us, "on the other stages"
     )
-    if found.cause and share >= _LEAST_SHARE and found.holds_for(share):
-        kind = "uneven_stages" if found.cause == "compute" else "slow_rank"
+    kind = "uneven_stages" if found.cause == "compute" else "slow_rank"
+    # A device's compute is much the same in every step, so there one step is enough.
+    is_repeated = steps.height >= FEWEST_STEPS or (kind == "uneven_stages" and not is_on_cpu(profile))
+    if found.cause and is_repeated and share >= _LEAST_SHARE and found.holds_for(share):
         yield found.finding(kind, ranks, glaunch.loss_text(kind, ranks, cost_text(lost_us, share)), share)
 
 

@@ -7,16 +7,10 @@ import polars as pl
 from polars import col
 
 import glaunch
-from glaunch_plugins.recipes.common import EVENTS, Tables
+from glaunch_plugins.recipes.common import EVENTS, Tables, time_of_day
 from glaunch_plugins.recipes.intervals import with_ends
 
-_COLUMNS: dict[str, Any] = {
-    **dict.fromkeys(("startTime(us)", "endTime(us)", "duration(us)"), pl.Float64),
-    "communicationOp": pl.String,
-    "slowRankId": pl.Int64,
-    "fastRankId": pl.Int64,
-    "reason": pl.String,
-}
+_FOUND = pl.Schema({"slowRankId": pl.Int64(), "fastRankId": pl.Int64(), "reason": pl.String()})
 _LEAST_DIFFERENCE = 0.05
 _QUEUED_US, _CAUGHT_UP_US = 100, 1000
 _TASKS_BEFORE = 200
@@ -40,31 +34,44 @@ class CommunicationBottleneck(glaunch.Recipe):
         waited = queued - (col("launch_start_us") - col("operator_end_us")).clip(0).fill_null(0)
         if profile.device_events.is_empty():
             tasks, waited = profile.host_events.filter(col("kind") == "operator"), pl.lit(0.0)
+        own = with_ends(tasks).select("rank", "name", "start_us", "end_us", is_queued=waited > _QUEUED_US)
+        # Ascend's summary of an operation starts a little later than the operation does.
+        exact = profile.device_events.filter(col("task_type") == "COMMUNICATION")
         return {
-            "tasks": with_ends(tasks).select(
-                "rank", "name", "start_us", "end_us", is_queued=waited > _QUEUED_US
-            )
+            "tasks": own,
+            "starts": exact.select("rank", "name", exact_us="start_us").unique(["rank", "name"]),
         }
 
     def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
-        origins = profile.ranks.select("rank", origin_us=col("origin_ns") / 1e3)
-        matched = with_ends(tables["_matched"]).join(origins, on="rank")
-        own = matched.filter(col("rank") == (col("rank").min() if self._rank is None else self._rank))
-        rows = []
-        for op in own.top_k(self._count, by="duration_us").sort("duration_us", descending=True).to_dicts():
-            slow, *_, fast = (
-                matched.filter(col("collective") == op["collective"]).sort("duration_us").to_dicts()
-            )
-            where = (op["start_us"], op["end_us"], op["duration_us"], op["name"])
-            if slow["duration_us"] >= (1 - _LEAST_DIFFERENCE) * fast["duration_us"]:
-                rows.append(
-                    (*where, None, None, "[Completed] No slow NPU detected: the ranks are under 5% apart.")
-                )
-            else:
-                rows.append((*where, slow["rank"], fast["rank"], _reason(tables.get("tasks"), slow, fast)))
-        return glaunch.RecipeResult(
-            tables={"CommunicationBottleneck": pl.DataFrame(rows, _COLUMNS, orient="row")}
+        matched = tables["_matched"].join(
+            profile.ranks.select("rank", col("origin_ns").fill_null(0)), on="rank"
         )
+        matched = matched.with_columns(col("start_us") - col("origin_ns") / 1e3)
+        if "starts" in tables:
+            matched = matched.join(tables["starts"], on=["rank", "name"], how="left")
+            matched = matched.with_columns(start_us=pl.coalesce("exact_us", "start_us"))
+        matched = with_ends(matched)
+        own = matched.filter(col("rank") == (col("rank").min() if self._rank is None else self._rank))
+        longest = own.sort("duration_us", descending=True).head(self._count)
+        rows = [
+            _judged(matched.filter(col("collective") == one), tables.get("tasks"))
+            for one in longest["collective"]
+        ]
+        ops = longest.select(
+            time_of_day("start_us").alias("startTime(us)"),
+            time_of_day("end_us").alias("endTime(us)"),
+            col("duration_us").round(3).alias("duration(us)"),
+            communicationOp="name",
+        )
+        table = ops.hstack(pl.DataFrame(rows, _FOUND, orient="row"))
+        return glaunch.RecipeResult(tables={"CommunicationBottleneck": table})
+
+
+def _judged(ranks: pl.DataFrame, tasks: pl.DataFrame | None) -> tuple[int | None, int | None, str]:
+    slow, *_, fast = ranks.sort("duration_us").to_dicts()
+    if slow["duration_us"] >= (1 - _LEAST_DIFFERENCE) * fast["duration_us"]:
+        return None, None, "[Completed] No slow NPU detected: the ranks are under 5% apart."
+    return slow["rank"], fast["rank"], _reason(tasks, slow, fast)
 
 
 def _reason(tasks: pl.DataFrame | None, slow: dict[str, Any], fast: dict[str, Any]) -> str:
@@ -91,6 +98,6 @@ def _reason(tasks: pl.DataFrame | None, slow: dict[str, Any], fast: dict[str, An
 
 def _before(tasks: pl.DataFrame, op: dict[str, Any]) -> pl.DataFrame:
     """The latest first."""
-    own = tasks.filter(col("rank") == op["rank"], col("start_us") < op["start_us"] - op["origin_us"])
+    own = tasks.filter(col("rank") == op["rank"], col("start_us") < op["start_us"])
     latest = own.sort("start_us", descending=True).head(_TASKS_BEFORE)
-    return latest.with_columns(col("start_us", "end_us") - (op["end_us"] - op["origin_us"]))
+    return latest.with_columns(col("start_us", "end_us") - op["end_us"])

@@ -63,6 +63,11 @@ class Breakdown(glaunch.Recipe):
 def _from_spans(profile: glaunch.Profile) -> pl.DataFrame:
     spans = profile.spans
     if profile.chosen_steps is None:
+        # Kernels from before the window belong to no step, but their time is the window's.
+        own = col("window").filter(col("step").is_not_null()).min().over("rank")
+        spans = spans.with_columns(
+            window=pl.when(col("step").is_null()).then(pl.coalesce(own, "window")).otherwise("window")
+        )
         # The last of several steps is often cut short by the profiler's end.
         step, window = col("step"), ("rank", "window")
         spans = spans.filter(

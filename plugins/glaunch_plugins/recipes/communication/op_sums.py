@@ -31,10 +31,12 @@ class HcclSum(glaunch.Recipe):
         ordered = col("Rank").sort_by("duration_us")
         top = ops.join(longest, on="OpName", how="semi").group_by("OpName")
         top_ops = top.agg(*statistics("duration_us"), MinRank=ordered.first(), MaxRank=ordered.last())
-        groups = profile.groups.join(ops, on="group", how="semi").select(
+        groups = profile.groups.join(
+            ops.group_by("group").agg(col("Rank").unique().sort()), on="group"
+        ).select(
             GroupName=pl.coalesce("long_name", "group_id", "group"),
             GroupId=col("group").str.tail(3),
-            Ranks=col("members").cast(pl.List(pl.String)).list.join(";"),
+            Ranks=col("Rank").cast(pl.List(pl.String)).list.join(";"),
         )
         return glaunch.RecipeResult(
             tables={

@@ -106,8 +106,10 @@ def _findings(suspects: pl.DataFrame, profile: glaunch.Profile, tables: Tables) 
     hosts = dict(profile.ranks.select("rank", "host").iter_rows())
     members = dict(profile.groups.select("group", "members").iter_rows())
     worst = (
-        guilty.sort("share", descending=True)
-        .with_columns(share=col("share").sum().over("rank"))
+        # One delay can show in several groups, but in only one call of each.
+        guilty.with_columns(own=col("share"))
+        .with_columns(col("share", "step_late_us").sum().over("rank", "group"))
+        .sort("share", "own", descending=True)
         .unique("rank", keep="first", maintain_order=True)
     )
     for row in worst.iter_rows(named=True):

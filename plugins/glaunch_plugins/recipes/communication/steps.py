@@ -18,7 +18,8 @@ class StepTime(glaunch.Recipe):
     reads = ()
 
     def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
-        activity = activity_times(profile.spans, ["rank", "step"])
+        in_steps = col("step").is_not_null() | col("step").is_null().all().over("rank")
+        activity = activity_times(profile.spans.filter(in_steps), ["rank", "step"])
         steps = (_from_spans(profile, activity) if activity.height else profile.steps).drop(
             "start_us", "window"
         )

@@ -7,7 +7,7 @@ from polars import col, lit
 
 import glaunch
 from glaunch_plugins.recipes.causes.phases import IS_GC, IS_INPUT
-from glaunch_plugins.recipes.common import EVENTS, KERNELS, Tables, nanoseconds
+from glaunch_plugins.recipes.common import EVENTS, KERNELS, Tables, time_of_day
 from glaunch_plugins.recipes.device.kernels import kernels_of
 from glaunch_plugins.recipes.intervals import merged, nearest, with_ends, with_overlap
 
@@ -100,20 +100,14 @@ class FreeAnalysis(glaunch.Recipe):
         reasons = pl.Series([_reason(gap, layer) for gap in own.iter_rows(named=True)], dtype=pl.String)
         columns: dict[str, pl.Expr | pl.Series] = {
             "rankId": col("rank"),
-            "startTime(us)": _time_of_day("start_us"),
-            "endTime(us)": _time_of_day("end_us"),
+            "startTime(us)": time_of_day("start_us"),
+            "endTime(us)": time_of_day("end_us"),
             "duration(us)": col("idle_us"),
             "pytorchIdleTime(us)": pl.when(col("running").is_null()).then("pytorch_us"),
             "cannIdleTime(us)": pl.when(col("running").is_null()).then("runtime_us"),
             "reason": reasons,
         }
         return glaunch.RecipeResult(tables={"FreeAnalysis": own.select(**columns)})
-
-
-def _time_of_day(name: str) -> pl.Expr:
-    """As text, since a float cannot hold it."""
-    time = col("origin_ns") + nanoseconds(col(name))
-    return pl.format("{}.{}", time // 1000, (time % 1000).cast(pl.String).str.zfill(3))
 
 
 def _tasks_inside(longest: pl.DataFrame, tasks: pl.DataFrame) -> pl.DataFrame:

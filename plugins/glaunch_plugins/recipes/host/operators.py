@@ -54,11 +54,11 @@ class RuntimeCalls(glaunch.Recipe):
             totalCount=pl.len().cast(pl.Int64),
             averageNs=ns.mean(),
             minNs=ns.min(),
-            Q1Ns=_quartile(0.25),
+            Q1Ns=ns.quantile(0.25, "linear"),
             medNs=ns.median(),
-            Q3Ns=_quartile(0.75),
+            Q3Ns=ns.quantile(0.75, "linear"),
             maxNs=ns.max(),
-            stdev=ns.std().fill_null(0),
+            stdev=ns.std(ddof=0),
         )
         ranks = ranks.sort("rank", -col("totalTimeNs"), "name").with_columns(pl.selectors.float().round(1))
         ratio = (100 * col("totalTimeNs") / col("totalTimeNs").sum().over("rank")).round(2)
@@ -66,15 +66,12 @@ class RuntimeCalls(glaunch.Recipe):
         return glaunch.RecipeResult(tables={"CannApiSumRank": by_rank, "CannApiSum": _of_all_ranks(ranks)})
 
 
-def _quartile(part: float) -> pl.Expr:
-    """The value at that part of the count, or the mean of the two between which it falls."""
-    place, ordered = pl.len() * part, col("ns").sort()
-    return (ordered.get((place.ceil() - 1).cast(pl.Int64)) + ordered.get(place.floor().cast(pl.Int64))) / 2
-
-
 def _of_all_ranks(ranks: pl.DataFrame) -> pl.DataFrame:
     """The quartiles are the least, the middle and the greatest of the ranks' own, as in msprof-analyze."""
     count, total = col("totalCount"), col("totalTimeNs")
+
+    mean = total.sum() / count.sum()
+    squares = ((count - 1) * col("stdev") ** 2 + count * (col("averageNs") - mean) ** 2).sum()
 
     def holders(name: str, extreme: pl.Expr) -> pl.Expr:
         return col("rank").filter(col(name) == extreme).cast(pl.String).str.join(", ")
@@ -82,13 +79,15 @@ def _of_all_ranks(ranks: pl.DataFrame) -> pl.DataFrame:
     sums = ranks.group_by("name").agg(
         total.sum(),
         count.sum(),
-        averageNs=total.sum() / count.sum(),
+        averageNs=mean,
         Q1Ns=col("Q1Ns").min(),
         medNs=col("medNs").median(),
         Q3Ns=col("Q3Ns").max(),
         minNs=col("minNs").min(),
         maxNs=col("maxNs").max(),
-        stdev=(((count - 1) * col("stdev") ** 2).sum() / (count - 1).sum()).sqrt().fill_nan(0),
+        stdev=pl.when(pl.len() > 1)
+        .then((squares / (count.sum() - 1)).sqrt())
+        .otherwise(col("stdev").first()),
         minRank=holders("minNs", col("minNs").min()),
         maxRank=holders("maxNs", col("maxNs").max()),
     )
