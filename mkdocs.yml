@@ -37,6 +37,7 @@ nav:
   - Reference:
       - commands.md
       - settings.md
+      - recipes.md
       - formats.md
       - hooks.md
       - api.md

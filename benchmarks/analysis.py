@@ -22,13 +22,25 @@ from harness import Bench, describe_machine, installed, medians, print_header, p
 from synthetic import write_ascend
 
 HTA = """
-import subprocess
 import sys
 from hta.trace_analysis import TraceAnalysis
 analysis = TraceAnalysis(trace_dir=sys.argv[1])
 analysis.get_temporal_breakdown(visualize=False)
 analysis.get_comm_comp_overlap(visualize=False)
 """
+MORE_OF_HTA = """
+ranks = list(analysis.t.traces)
+analysis.get_idle_time_breakdown(ranks, visualize=False)
+analysis.get_gpu_kernel_breakdown(visualize=False)
+analysis.get_gpu_user_annotation_breakdown(visualize=False)
+analysis.get_cuda_kernel_launch_stats(ranks, visualize=False)
+analysis.get_queue_length_summary(ranks)
+analysis.get_memory_bw_summary(ranks)
+"""
+AS_HTA = (
+    "breakdown,idle_time,kernel_breakdown,annotation_breakdown,launch_statistics,queue_length,copy_bandwidth"
+)
+AS_MSPROF = "communication_time,communication_matrix"
 STEPPING = """
 import timeit, torch
 model = torch.nn.Linear(64, 64)
@@ -86,18 +98,19 @@ def write_long_traces(folder: Path, source: Path, ranks: int) -> None:
         (folder / f"rank{rank}.json").write_text(f'{head}, "traceEvents": {body}}}')
 
 
-def compare(bench: Bench, title: str, folder: str, peer: Sequence[str] | None) -> None:
+def compare(bench: Bench, title: str, folder: str, modes: str, peer: Sequence[str] | None = None) -> None:
     size = sum(path.stat().st_size for path in (bench.folder / folder).rglob("*") if path.is_file()) / 1e6
-    ours = sorted(measure(bench, [*bench.glaunch, "analyze", folder, "-o", "out"]) for _ in range(3))[1]
+    ours = sorted(
+        measure(bench, [*bench.glaunch, "analyze", folder, "-m", modes, "-o", "out"]) for _ in range(3)
+    )[1]
     cells = ["", f"{ours[0]:.1f} s, {ours[1]:.0f} MB", "", ""]
     if peer and Path(peer[0]).exists():
         theirs = measure(bench, peer)
-        if not (any((bench.folder / "out").rglob("cluster*.*")) or HTA in peer):
+        if not (any((bench.folder / "out").rglob("cluster*.*")) or folder == "kineto"):
             raise SystemExit(f"{peer[0]} wrote no result")
         cells[0] = f"{theirs[0]:.1f} s, {theirs[1]:.0f} MB"
         cells[2:] = f"{theirs[0] / ours[0]:.1f}", f"{ours[1] / theirs[1]:.2f}"
     print_row(f"{title} ({size:.0f} MB)", *cells)
-    shutil.rmtree(bench.folder / folder)
 
 
 def time_steps_outside_the_window(bench: Bench) -> None:
@@ -120,28 +133,39 @@ def main() -> None:
         print(describe_machine())
         print_header("Work", "Peer", "glaunch", "Times faster", "Part of its memory")
         write_long_traces(bench.folder / "kineto", Path(sys.argv[2]), 8)
+        python = [str(peers / "python"), "-c"]
         compare(
-            bench,
-            "8 Kineto traces, beside HTA",
-            "kineto",
-            [str(peers / "python"), "-c", HTA, "kineto"],
+            bench, "8 Kineto traces, 2 of HTA's analyses", "kineto", "breakdown", [*python, HTA, "kineto"]
         )
-        msprof = [
-            str(peers / "msprof-analyze"),
-            "cluster",
-            "-d",
-            "ascend",
-            "-o",
-            "out",
-            "-m",
-            "all",
-            "--force",
-        ]
+        compare(
+            bench, "The same, 8 of its analyses", "kineto", AS_HTA, [*python, HTA + MORE_OF_HTA, "kineto"]
+        )
+        compare(bench, "The same, all recipes", "kineto", "all")
         for kind in ("text", "db"):
-            write_ascend(bench.folder / "ascend", 64, 2000, as_db=kind == "db")
-            compare(bench, f"Ascend {kind}, 64 ranks of 2,000 ops, beside msprof-analyze", "ascend", msprof)
-        write_ascend(bench.folder / "ascend", 640, 2000, as_db=True)
-        compare(bench, "Ascend db, 640 ranks of 2,000 ops", "ascend", None)
+            msprof = [
+                str(peers / "msprof-analyze"),
+                "cluster",
+                "-d",
+                kind,
+                "-o",
+                "out",
+                "-m",
+                "all",
+                "--force",
+            ]
+            write_ascend(bench.folder / kind, 64, 2000, as_db=kind == "db")
+            compare(
+                bench,
+                f"Ascend {kind}, 64 ranks of 2,000 ops, msprof-analyze's `all`",
+                kind,
+                AS_MSPROF,
+                msprof,
+            )
+            compare(bench, "The same, all recipes", kind, "all")
+        write_ascend(bench.folder / "large", 640, 2000, as_db=True)
+        compare(bench, "Ascend db, 640 ranks of 2,000 ops", "large", AS_MSPROF)
+        write_long_traces(bench.folder / "many", Path(sys.argv[2]), 80)
+        compare(bench, "80 Kineto traces, all recipes", "many", "all")
         time_steps_outside_the_window(bench)
 
 

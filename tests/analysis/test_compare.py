@@ -1,5 +1,7 @@
 """`glaunch compare`."""
 
+import json
+
 import pytest
 
 from support.browser import rendered
@@ -74,5 +76,10 @@ def test_runs_without_profiles(project):
     for name, seconds in (("quick", 0.02), ("slow", 0.05)):
         assert project.run("--name", name, "train.py", seconds).code == 0
     result = project.run("compare", "--json", "--threshold", "20", "quick", "slow")
-    assert (result.code, result.json["basis"]) == (1, ["measurements"] * 2)
-    assert "command" in {row["what"] for row in result.json["tables"]["differences"]}
+    found = json.loads(result.out)
+    assert (result.code, found["basis"], found["findings"][0]["function"]) == (
+        1,
+        ["measurements"] * 2,
+        "pause",
+    )
+    assert "command" in {row["what"] for row in found["tables"]["differences"]}

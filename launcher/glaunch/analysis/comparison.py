@@ -13,6 +13,7 @@ from glaunch.analysis.runner import Analysis, costliest_first
 from glaunch.analysis.wording import Site, finding, short_time
 
 _LEAST_CHANGE = 0.02
+_OUTLIER, _RARE = 1.5, 0.2
 _SURE = 2.5
 """So many standard errors."""
 _PROFILED = {
@@ -113,7 +114,9 @@ def compare(
     tables["differences"] = _differences(pair, circumstances)
     resolved, new = (_only_in(*sides) for sides in (pair, pair[::-1]))
     comparison = Comparison(titles, paces, tables, new, resolved)
-    return comparison._replace(findings=costliest_first([*_slowdown(comparison, pair[1]), *new]))
+    told = {found.cause for found in new} - {None}
+    slowdown = [found for found in _slowdown(comparison, pair[1]) if found.cause not in told]
+    return comparison._replace(findings=costliest_first([*slowdown, *new]))
 
 
 def _measured_pace(analysis: Analysis) -> Pace | None:
@@ -125,7 +128,7 @@ def _measured_pace(analysis: Analysis) -> Pace | None:
     times = history.group_by("time").agg(pace)["time_us"].to_list()
     # Stretches with an evaluation in them are outliers, which this measure of spread ignores.
     spread = 1.4826 * median(abs(time - median(times)) for time in times)
-    usual = history.filter(pace.over("time") <= 1.5 * max(step_us, median(times)))
+    usual = history.filter(pace.over("time") <= _OUTLIER * max(step_us, median(times)))
     sums = usual.select(col("steps", *_MEASURED.values()).sum()).row(0, named=True)
     phases = {name: sums[column] / sums["steps"] for name, column in _MEASURED.items()}
     phases["other"] = max(step_us - sum(phases.values()), 0)
@@ -136,6 +139,9 @@ def _measured_pace(analysis: Analysis) -> Pace | None:
 def _profiled_pace(analysis: Analysis) -> Pace | None:
     if (table := analysis.tables.get("phases")) is None or not (table["step_us"] > 0).any():
         return None
+    is_long = col("step_us").mean().over("step") > _OUTLIER * col("step_us").median()
+    # A rare long step is a warm-up or a stall. Frequent ones are part of the pace.
+    table = table.filter(~(is_long & (is_long.mean() <= _RARE)).fill_null(False))
     times = table.group_by("step").agg(col("step_us").mean())["step_us"].drop_nulls().to_list()
     means = table.select(col(_PROFILED.values()).mean().fill_null(0)).row(0)
     noise = stdev(times) / sqrt(len(times)) if len(times) > 1 else None

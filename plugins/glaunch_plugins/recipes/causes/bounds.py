@@ -9,6 +9,7 @@ from glaunch_plugins.recipes.causes.phases import STEP
 from glaunch_plugins.recipes.common import FEWEST_STEPS, Tables, is_on_cpu
 
 _LEAST_SHARES = {"input_us": 0.15, "gc_us": 0.2, "idle_us": 0.35}
+_WORTH_SAYING = 0.02
 NO_HOST = "the profile has no host events"
 
 
@@ -23,7 +24,10 @@ class InputBound(glaunch.Recipe):
         phases, evidence = tables["phases"], ""
         if "_on_host" in tables and not is_on_cpu(profile) and (whole_us := float(phases["step_us"].sum())):
             share = float(tables["_on_host"].join(phases, on=STEP, how="semi")["input_us"].sum()) / whole_us
-            evidence = f"The loader takes {share:.0%} of step time, counting what the device's work hides."
+            if share - float(phases["input_us"].sum()) / whole_us >= _WORTH_SAYING:
+                evidence = (
+                    f"The loader takes {share:.0%} of step time, of which the device's work hides some."
+                )
         return glaunch.RecipeResult(
             findings=_findings(profile, phases, "input_us", "input_bound", "input", evidence),
             checks={"waiting for input": None if phases["input_us"].count() else NO_HOST},

@@ -76,9 +76,9 @@ def _matched(ops: pl.DataFrame, profile: glaunch.Profile) -> tuple[pl.DataFrame,
             shape=pl.when(col("group").is_null() & (col("kind") != "all_to_all")).then(col("bytes"))
         )
         .join(sizes, on="group", how="left", maintain_order="left")
-        .with_columns(col("expected").fill_null(len(present)), series=pl.struct(series).rank("dense"))
+        .with_columns(col("expected").fill_null(len(present)), series=col("op").first().over(series))
         .with_columns(nth=pl.coalesce("seq", col("op").cum_count().over("series", "rank")))
-        .with_columns(collective=pl.struct("series", "nth").rank("dense"))
+        .with_columns(collective=col("op").first().over("series", "nth"))
         .with_columns(is_whole=pl.len().over("collective") == col("expected"))
     )
     # By order alone, one call more or less on a rank would shift every pair after it.
