@@ -47,6 +47,7 @@ _HOMES = {
     "Recording": "analysis.api",
     "Request": "provider",
     "Run": "runs.run",
+    "RunHandle": "python_api.handle",
     "RunState": "runs.outcome",
     "SchedulerJob": "remote.scheduler.model",
     "SchedulerProvider": "remote.scheduler.provider",
@@ -70,9 +71,11 @@ _HOMES = {
     "finding": "analysis.wording",
     "format_cpu_list": "host.cpu_lists",
     "format_duration": "messages",
+    "get_run": "python_api.handle",
     "heartbeat": "worker.progress",
     "hookimpl": "hookspecs",
-    "launch": "python_launch",
+    "launch": "python_api.launching",
+    "list_runs": "python_api.handle",
     "load_profile": "cli.analysis_input",
     "loss_text": "analysis.wording",
     "masked": "masking",
@@ -85,6 +88,7 @@ _HOMES = {
     "read_text": "encoding",
     "short_time": "analysis.wording",
     "state_folder": "runs.storage",
+    "submit": "python_api.launching",
     "suggestion": "errors",
     "warn": "messages",
     "was_never_sent": "remote.http",
@@ -130,6 +134,7 @@ __all__ = [
     "Recording",
     "Request",
     "Run",
+    "RunHandle",
     "RunState",
     "SchedulerJob",
     "SchedulerProvider",
@@ -153,9 +158,11 @@ __all__ = [
     "finding",
     "format_cpu_list",
     "format_duration",
+    "get_run",
     "heartbeat",
     "hookimpl",
     "launch",
+    "list_runs",
     "load_profile",
     "loss_text",
     "masked",
@@ -168,6 +175,7 @@ __all__ = [
     "read_text",
     "short_time",
     "state_folder",
+    "submit",
     "suggestion",
     "warn",
     "was_never_sent",
@@ -196,7 +204,8 @@ if TYPE_CHECKING:
     from glaunch.placement.node import Node
     from glaunch.plan.model import Plan, Worker
     from glaunch.provider import Check, Launch, Provider, Request
-    from glaunch.python_launch import launch
+    from glaunch.python_api.handle import RunHandle, get_run, list_runs
+    from glaunch.python_api.launching import launch, submit
     from glaunch.remote.bundle import Bundle
     from glaunch.remote.containers.provider import ContainerProvider
     from glaunch.remote.fetch import Fetch

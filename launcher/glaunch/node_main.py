@@ -14,7 +14,7 @@ from typing import Any
 from glaunch import messages
 from glaunch.cluster import Cluster, Task
 from glaunch.config.job import Job
-from glaunch.config.layer import Layer, SourcedValue
+from glaunch.config.layer import Layer
 from glaunch.config.resolve import Resolved, merge_layers
 from glaunch.errors import GlaunchError, UsageError, reason
 from glaunch.launching.context import LaunchContext
@@ -37,7 +37,7 @@ def run_job_spec(path: str) -> int:
     spec = _read(path)
     os.environ.update(spec["secrets"])
     sys.path.append(os.getcwd())  # For a plugin that is a module of the project.
-    job, merged = merge_layers([_layer(spec)])
+    job, merged = merge_layers([Layer.of(_SOURCE, spec["settings"], spec["plugins"])])
     runtime = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     sources = [
         Source(name, kind, target.replace(RUNTIME, runtime), *rest)
@@ -84,16 +84,6 @@ def _read(path: str) -> dict[str, Any]:
     except storage.DAMAGED:
         raise UsageError(f"{path} is not a job spec. --run-order is for providers.") from None
     return spec
-
-
-def _layer(spec: dict[str, Any]) -> Layer:
-    layer = Layer()
-    for key, value in spec["settings"].items():
-        layer.add(SourcedValue(value, key, _SOURCE))
-    for plugin, table in spec["plugins"].items():
-        for key, value in table.items():
-            layer.add_plugin_setting(plugin, key, SourcedValue(value, f"{plugin}.{key}", _SOURCE))
-    return layer
 
 
 def _node_context(spec: dict[str, Any], job: Job, merged: Layer, registry: Registry) -> NodeContext:

@@ -75,11 +75,15 @@ def reduce(profile: Profile, recipes: Iterable[Recipe]) -> Reduced:
     has_events = profile.host_events.height or profile.device_events.height
     for recipe in filter(_reduces, recipes if has_events else ()):
         try:
-            reduced[recipe.name] = tables = dict(recipe.reduce(profile))
+            tables = dict(recipe.reduce(profile))
             if not all(
                 isinstance(frame, pl.DataFrame) and "rank" in frame.columns for frame in tables.values()
             ):
                 raise TypeError("reduce must give polars DataFrames that have a column rank")
+            # A text is a view into the events' own buffer, which it would keep alive.
+            reduced[recipe.name] = {
+                name: frame.with_columns(pl.selectors.string() + "") for name, frame in tables.items()
+            }
         except (Exception, pl.exceptions.PanicException) as error:
             reduced[recipe.name] = error.with_traceback(None)
     return reduced

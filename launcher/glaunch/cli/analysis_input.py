@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from glaunch.analysis.analyze import Choice, Subject, load
 from glaunch.analysis.reading import OPTIONAL_TABLES, SIZE_LIMIT
 from glaunch.cli.arguments import Arguments
-from glaunch.cli.run_access import current_status
 from glaunch.config.resolve import resolve
 from glaunch.errors import UsageError
+from glaunch.launching.earlier_runs import current_status
 from glaunch.registry.registry import Registry
 from glaunch.runs import measurements, provenance
 from glaunch.runs.profiles import analysis_inputs

@@ -6,6 +6,7 @@ gains flags, and must not look at anything that follows the script.
 
 from collections.abc import Sequence
 
+from glaunch.cli.other_launchers import ACCELERATE_SWITCHES, REFUSALS, SAME_AS, is_accelerates
 from glaunch.config import values
 from glaunch.config.job import OPTIONS, SETTINGS
 from glaunch.config.layer import Layer, SourcedValue
@@ -52,7 +53,13 @@ class Arguments:
                 self._set_script(rest[0], rest[1:])
         elif word.startswith("--"):
             name, has_value, value = word.partition("=")
-            self._take_flag(_long_flag(name), value if has_value else None)
+            if is_accelerates(key := name[2:].replace("-", "_")):
+                is_switch = key in ACCELERATE_SWITCHES
+                self.layer.accelerate[key] = is_switch or (
+                    value if has_value else self._value_of(name, "VALUE")
+                )
+            else:
+                self._take_flag(_long_flag(name), value if has_value else None)
         elif word.startswith("-") and len(word) > 1:
             self._take_short_flags(word)
         elif self._follows_file:
@@ -90,9 +97,7 @@ class Arguments:
     def _take_flag(self, key: str, value: str | None) -> None:
         option, flag = FLAGS[key], flag_name(key)
         if value is None and option.metavar:
-            if not self._rest or _is_flag(self._rest[-1]):
-                raise UsageError(f"{flag} needs a value: {flag} {option.metavar}")
-            value = self._rest.pop()
+            value = self._value_of(flag, option.metavar)
         given = SourcedValue(True if value is None else value, flag, flag)
         if key in ("config", "preset", "print_completion"):
             setattr(self, key, given.read(option.read))
@@ -105,6 +110,11 @@ class Arguments:
             self.layer.add(given._replace(value=self._repeated[key]))
         else:
             self.layer.add(given)
+
+    def _value_of(self, flag: str, metavar: str) -> str:
+        if not self._rest or (_is_flag(self._rest[-1]) and metavar != "ARGS"):
+            raise UsageError(f"{flag} needs a value: {flag} {metavar}")
+        return self._rest.pop()
 
     def _set_plugin_setting(self, assignment: str) -> None:
         name, has_value, value = assignment.partition("=")
@@ -123,10 +133,10 @@ def _long_flag(name: str) -> str:
     prefix = name[2:].replace("-", "_")
     if prefix in FLAGS:
         return prefix
-    if prefix == "use_env":
-        raise UsageError(
-            f"{name} is torch.distributed.launch's. Drop it: workers always get LOCAL_RANK as a variable."
-        )
+    if prefix in SAME_AS:
+        return SAME_AS[prefix]
+    if prefix in REFUSALS:
+        raise UsageError(f"{name} {REFUSALS[prefix]}")
     if not (fitting := [key for key in FLAGS if prefix and key.startswith(prefix)]):
         advice = suggestion(name, map(flag_name, FLAGS), "The script's own flags go after the script.")
         raise UsageError(f"unknown flag {name}. {advice}")

@@ -9,6 +9,8 @@ COMMANDS = (
     "stacks",
     "profile",
     "stop",
+    "wait",
+    "rerun",
     "fetch",
     "pin",
     "rm",

@@ -32,6 +32,8 @@ SUBCOMMANDS = (
     stacks.stacks,
     profile.profile,
     stop.stop,
+    stop.wait,
+    completion.launch_stand_in("rerun"),
     fetch.fetch,
     pin.pin,
     rm.rm,
@@ -50,6 +52,10 @@ def run_command(words: list[str]) -> int:
         # It takes the command line of a launch, which click cannot parse.
         config.config(words[1:])
         return 0
+    if words[:1] == ["rerun"]:
+        from glaunch.cli.rerun import rerun
+
+        return rerun(words[1:])
     if words[:1] == ["doctor"]:
         from glaunch.cli.doctor import doctor
 

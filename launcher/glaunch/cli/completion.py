@@ -15,6 +15,7 @@ from glaunch.registry.source import installed_sources
 from glaunch.runs.run import all_runs
 
 _SUMMARIES = {
+    "rerun": "Run a run's code and command again.",
     "launch": "Run a job.",
     "config": "Show each setting and its source.",
     "doctor": "Find what would stop or slow a job.",

@@ -5,8 +5,9 @@ from dataclasses import asdict
 import click
 
 from glaunch.cli.printing import print_json
-from glaunch.cli.run_access import RUN_HELP, json_option, provider_of, run_argument
+from glaunch.cli.run_access import RUN_HELP, json_option, run_argument
 from glaunch.errors import LAUNCHER_FAILED
+from glaunch.launching.earlier_runs import provider_of
 from glaunch.runs.run import find_run, stored
 
 

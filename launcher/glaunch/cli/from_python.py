@@ -1,21 +1,25 @@
 """The child process of `glaunch.launch`: a request in and an answer out, each one line of JSON."""
 
 import json
+import os
 import socket
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from glaunch.cli.main import open_standard_streams
-from glaunch.config.layer import Layer, SourcedValue
-from glaunch.config.resolve import resolve
+from glaunch.config.layer import Layer
+from glaunch.config.resolve import Resolved, resolve
 from glaunch.errors import GlaunchError, UsageError
 from glaunch.launching.context import LaunchContext
 from glaunch.launching.steps import plan_launch, run_launch
+from glaunch.plan.interpreter_query import ask
 from glaunch.system.linux import die_with_parent
 
 _SOURCE = "glaunch.launch"
+_VERSION = "import sys; print(*sys.version_info[:2], sep='.')"
 
 
 def main() -> int:
@@ -27,11 +31,13 @@ def main() -> int:
             request = json.loads(requests.readline())
         die_with_parent(request["caller"])
         try:
-            resolved = resolve(_layer(request["settings"]), request["config"], request["preset"])
-            launch = LaunchContext(resolved)
-            answer = asdict(
-                run_launch(launch, plan_launch(launch), [_SOURCE, launch.job.script, *launch.job.args])
+            layer, function = _layer(request["settings"]), request["function"]
+            sources = (request["config"], request["preset"])
+            launch = LaunchContext(
+                _of_function(function, layer, *sources) if function else resolve(layer, *sources)
             )
+            words = [function["name"]] if function else [launch.job.script, *launch.job.args]
+            answer = asdict(run_launch(launch, plan_launch(launch), [_SOURCE, *words]))
         except GlaunchError as error:
             answer = {"error": str(error), "exit_code": error.exit_code}
         connection.sendall(json.dumps(answer).encode() + b"\n")
@@ -39,13 +45,27 @@ def main() -> int:
 
 
 def _layer(settings: dict[str, Any]) -> Layer:
-    layer = Layer()
     tables = settings.pop("plugins", {})
     if not (isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values())):
         raise UsageError("plugins= takes {NAME: {KEY: VALUE}}. To load a plugin, give plugin=[...].")
-    for plugin, table in tables.items():
-        for key, value in table.items():
-            layer.add_plugin_setting(plugin, key, SourcedValue(value, f"{plugin}.{key}", _SOURCE))
-    for name, value in settings.items():
-        layer.add(SourcedValue(value, name, _SOURCE))
-    return layer
+    return Layer.of(_SOURCE, settings, tables)
+
+
+def _of_function(
+    function: Mapping[str, str], layer: Layer, config: str | None, preset: str | None
+) -> Resolved:
+    """The call is one of the job's inputs, so it reaches every provider's nodes as those do."""
+    from glaunch.worker import call
+
+    job = resolve(layer, config, preset).job
+    own: dict[str, object] = {"script": call.__name__, "module": True, "no_python": False, "run_path": False}
+    own |= {"args": [function["name"]], "input": [*job.input, function["path"]]}
+    if job.on == "local":
+        own |= {"script": call.__file__, "module": False, "python": job.python or sys.executable}
+        if job.python and (found := ask(job.python, _VERSION, "", os.environ)) != function["python"]:
+            raise UsageError(
+                f"the function is from Python {function['python']}, and {job.python} is {found or 'broken'}. "
+                "A function runs only on its own version; name another with python=."
+            )
+    layer.settings |= Layer.of(_SOURCE, own).settings
+    return resolve(layer, config, preset)

@@ -18,8 +18,8 @@ _COMMON = {
 }
 _COMMANDS = """\
 Commands (each has its own --help):
-  runs, show, logs, stop    Look at or end runs. Also: stacks, fetch, pin, rm.
-  top, profile, analyze     Find what slows a job. Also: compare, doctor.
+  runs, show, logs, stop    Manage runs. Also: wait, rerun, fetch, pin, rm.
+  top, profile, analyze     Find a fault. Also: compare, stacks, doctor.
   host, config, plugins     See what is in effect. Also: completion."""
 
 

@@ -31,7 +31,11 @@ def launch(words: list[str]) -> int:
         return 0
     if "json" in arguments.switches and "dry_run" not in arguments.switches:
         raise UsageError("--json goes with --dry-run. For a run's outcome as JSON: glaunch show last --json")
-    context, request = _plan(resolved_from(arguments), words)
+    return carry_out(resolved_from(arguments), arguments, words)
+
+
+def carry_out(resolved: Resolved, arguments: Arguments, words: list[str]) -> int:
+    context, request = _plan(resolved, words)
     if "dry_run" not in arguments.switches:
         outcome = run_launch(context, request, ["glaunch", *words])
         if not outcome.status.has_ended:

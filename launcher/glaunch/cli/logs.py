@@ -11,9 +11,10 @@ from datetime import datetime
 import click
 
 from glaunch import messages
-from glaunch.cli.run_access import RUN_HELP, provider_of, run_argument
+from glaunch.cli.run_access import RUN_HELP, run_argument
 from glaunch.config import values
 from glaunch.config.layer import SourcedValue
+from glaunch.launching.earlier_runs import provider_of
 from glaunch.output.console import Console
 from glaunch.output.prefix import rank_prefix
 from glaunch.output.replay import Replay

@@ -10,8 +10,9 @@ import click
 
 from glaunch import messages
 from glaunch.cli.analyze import analyze
-from glaunch.cli.run_access import RUN_HELP, current_status, json_option, provider_of, run_argument
+from glaunch.cli.run_access import RUN_HELP, json_option, run_argument
 from glaunch.errors import GlaunchError, UsageError
+from glaunch.launching.earlier_runs import current_status, provider_of
 from glaunch.provider import Provider
 from glaunch.runs import storage
 from glaunch.runs.measurements import PROFILE_REQUEST, snapshot

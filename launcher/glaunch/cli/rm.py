@@ -6,13 +6,13 @@ import time
 import click
 
 from glaunch import messages
-from glaunch.cli.completion import complete_run
 from glaunch.cli.printing import print_json
-from glaunch.cli.run_access import RUN_HELP, current_status, json_option
+from glaunch.cli.run_access import RUN_HELP, chosen_runs, group_option, json_option, runs_argument
 from glaunch.config import values
 from glaunch.config.files import project_folder
 from glaunch.config.layer import SourcedValue
 from glaunch.errors import GlaunchError, UsageError
+from glaunch.launching.earlier_runs import current_status
 from glaunch.runs import storage
 from glaunch.runs.protection import has_results_elsewhere, is_pinned, place_of_results
 from glaunch.runs.retention import project_of
@@ -20,7 +20,8 @@ from glaunch.runs.run import Run, all_runs, find_run, stored
 
 
 @click.command(epilog=RUN_HELP)
-@click.argument("references", metavar="[RUN]...", nargs=-1, shell_complete=complete_run)
+@runs_argument
+@group_option
 @click.option(
     "--older-than", metavar="TIME", help="All of this project's runs that started so long ago, as in 30d."
 )
@@ -28,8 +29,11 @@ from glaunch.runs.run import Run, all_runs, find_run, stored
     "-f", "--force", is_flag=True, help="Also a run that is pinned, damaged or has unfetched results."
 )
 @json_option
-def rm(references: tuple[str, ...], older_than: str | None, force: bool, as_json: bool) -> None:
+def rm(
+    references: tuple[str, ...], group: str | None, older_than: str | None, force: bool, as_json: bool
+) -> None:
     """Remove the records of ended runs, with their logs and profiles."""
+    references += tuple(run.id for run in chosen_runs((), group)) if group else ()
     if bool(references) == (older_than is not None):
         raise UsageError("name the runs to remove, or give --older-than, as in: glaunch rm --older-than 30d")
     run_ids = _named(references, force) if references else _old(older_than, force)

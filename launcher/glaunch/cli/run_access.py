@@ -1,68 +1,30 @@
-"""What the commands that act on a run share: its argument, its provider and its summary."""
+"""What the commands that act on runs share: their arguments and their summary."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 
-from glaunch import messages
 from glaunch.cli.completion import complete_run
-from glaunch.config.layer import Layer, SourcedValue
-from glaunch.config.resolve import resolve
-from glaunch.credentials import looks_secret
-from glaunch.errors import GlaunchError
-from glaunch.masking import MASK
-from glaunch.provider import Provider
-from glaunch.registry.registry import Registry, blamed_on
-from glaunch.registry.source import installed_sources
-from glaunch.runs.run import Run, stored
+from glaunch.errors import UsageError
+from glaunch.launching.earlier_runs import current_status, matching_runs
+from glaunch.runs.run import Run, find_run, stored, waiting_for
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 run_argument = click.argument("reference", metavar="[RUN]", default="last", shell_complete=complete_run)
+runs_argument = click.argument("references", metavar="[RUN]...", nargs=-1, shell_complete=complete_run)
+group_option = click.option("--group", metavar="NAME", help="All runs of this group.")
 RUN_HELP = "RUN is an id, the start of one, a name, or last."
 
 
-@contextmanager
-def provider_of(run: Run, action: str) -> Iterator[Provider]:
-    """The run's provider, with the settings that it was launched with."""
-    installed = installed_sources()
-    is_installed = any((source.kind, source.name) == ("provider", run.provider) for source in installed)
-    requests = (
-        [] if is_installed else [name for name in stored(run)["settings"]["plugin"] if name[:3] != "no:"]
-    )
-    tables = {
-        plugin: {
-            key: SourcedValue(value, key, f"run {run.id}")
-            for key, value in table.items()
-            if value not in (None, MASK)
-        }
-        for plugin, table in stored(run)["plugin_settings"].items()
-        if not is_installed or plugin == run.provider
-    }
-    if run.provider in tables:
-        # The record holds no credentials, so they come from today's config.
-        current = resolve(Layer()).merged.plugins.get(run.provider, {})
-        kept = stored(run)["plugin_settings"][run.provider]
-        tables[run.provider] |= {
-            key: given for key, given in current.items() if looks_secret(key) or MASK in str(kept.get(key))
-        }
-    registry = Registry(requests, tables)
-    if not is_installed:
-        registry.load_general()
-    provider, owner = registry.named("provider", run.provider, Provider)
-    with blamed_on(owner, action):
-        yield provider
-
-
-def current_status(run: Run) -> str:
-    if run.outcome is None:
-        try:
-            with provider_of(run, "status") as provider:
-                return provider.status(run)
-        except GlaunchError as error:
-            messages.warn(f"the status of run {run.id} is from its record alone: {error}")
-    return run.status
+def chosen_runs(references: Sequence[str], group: str | None) -> list[Run]:
+    """All are found before any is acted on."""
+    if not (references or group):
+        raise UsageError("name one or more runs, such as last, or give --group.")
+    grouped = matching_runs(group=group)[::-1] if group else []
+    if group and not grouped:
+        raise UsageError(f"no run is in the group {group!r}. glaunch runs lists them.")
+    return list({run.id: run for run in (*map(find_run, references), *grouped)}.values())
 
 
 def summary(run: Run) -> dict[str, Any]:
@@ -71,8 +33,10 @@ def summary(run: Run) -> dict[str, Any]:
     return {
         "id": run.id,
         "name": run.name,
+        "group": run.group,
         "provider": run.provider,
         "status": status,
+        "waiting_for": waiting_for(run),
         "exit_code": run.outcome and run.outcome.exit_code,
         "started": run.started,
         "ended": record["ended"],

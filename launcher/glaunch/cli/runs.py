@@ -11,8 +11,10 @@ import click
 from glaunch import messages
 from glaunch.cli.printing import moment, print_json, print_table
 from glaunch.cli.run_access import json_option, summary
+from glaunch.launching.earlier_runs import matching_runs
 from glaunch.messages import format_duration
-from glaunch.runs.run import each_run, newest_runs
+from glaunch.runs.outcome import RunState
+from glaunch.runs.run import newest_runs
 from glaunch.runs.storage import stored_run_ids
 
 _SCREENFUL = 20
@@ -20,18 +22,26 @@ _SCREENFUL = 20
 
 @click.command()
 @click.option("-a", "--all", "show_all", is_flag=True, help=f"On a terminal, show more than {_SCREENFUL}.")
+@click.option("--name", metavar="PATTERN", help="Only those of this name, as in lr-*.")
+@click.option("--group", metavar="PATTERN", help="Only those of this group.")
+@click.option(
+    "--status", "statuses", type=click.Choice(list(map(str, RunState))), multiple=True, help="Only these."
+)
 @json_option
-def runs(show_all: bool, as_json: bool) -> None:
+def runs(
+    show_all: bool, name: str | None, group: str | None, statuses: tuple[str, ...], as_json: bool
+) -> None:
     """List the runs, the newest first."""
     run_ids = stored_run_ids()
-    is_whole = show_all or as_json or not sys.stdout.isatty()
-    chosen = each_run(run_ids, complain=True) if is_whole else newest_runs(_SCREENFUL, complain=True)
+    is_filtered = bool(name or group or statuses)
+    is_whole = show_all or is_filtered or as_json or not sys.stdout.isatty()
+    chosen = matching_runs(name, group, statuses) if is_whole else newest_runs(_SCREENFUL, complain=True)
     found = sorted(map(summary, chosen), key=lambda run: run["started"], reverse=True)
     if as_json:
         print_json({"runs": found})
         return
     if not found:
-        messages.note("no runs yet. Start one with: glaunch train.py")
+        messages.note("no run fits." if is_filtered else "no runs yet. Start one with: glaunch train.py")
         return
     limit = len(found) if is_whole else _SCREENFUL
     shown = [
@@ -54,7 +64,7 @@ def _row(run: Mapping[str, Any]) -> tuple[object, ...]:
     return (
         run["id"],
         run["name"],
-        status,
+        f"pending ({run['waiting_for']})" if run["waiting_for"] else status,
         moment(run["started"])[5:16],
         duration(run),
         shlex.join(run["command"][1:]),

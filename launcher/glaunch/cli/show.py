@@ -18,6 +18,7 @@ from glaunch.runs import node_records, node_status
 from glaunch.runs.measurements import snapshot
 from glaunch.runs.outcome import ending
 from glaunch.runs.protection import why_spared
+from glaunch.runs.provenance import code_text, stored_provenance
 from glaunch.runs.run import find_run, stored, stored_plan
 
 _MEASURED = ("unit", "steps", "step_us", "goodput", "findings")
@@ -43,6 +44,7 @@ def show(reference: str, as_json: bool) -> None:
         **{key: value for key, value in snapshot(run).items() if key in _MEASURED},
         "nodes": node_status.statuses(run.folder),
         "events": node_status.events(run.folder),
+        "provenance": stored_provenance(run.folder),
         "folder": run.folder,
         "spared": why_spared(run.folder, record),
         "plan": stored_plan(run),
@@ -74,13 +76,16 @@ def _facts(run: Mapping[str, Any]) -> list[tuple[str, object]]:
     return [
         ("Run", run["id"]),
         ("Name", run["name"]),
+        ("Group", run["group"]),
         ("Status", status),
+        ("Waits for", run["waiting_for"]),
         ("Cause", cause.get("message") or run["error"] or _failure(run["failure"])),
         ("At", cause.get("file") and place_line(cause)[0].removeprefix("at ")),
         ("Seen", cause.get("facts")),
         ("Try", cause.get("advice")),
         ("Command", shlex.join(run["command"])),
         ("In", run["cwd"]),
+        ("Code", run["provenance"] and code_text(run["provenance"]["code"])),
         ("Where", f"{run['provider']}, from {run['host']} (pid {run['pid']})"),
         ("World size", _world_size(run)),
         ("Started", moment(run["started"])),

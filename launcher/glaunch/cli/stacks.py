@@ -6,11 +6,12 @@ from typing import Any, cast
 import click
 
 from glaunch.cli.printing import print_json, printable
-from glaunch.cli.run_access import RUN_HELP, current_status, json_option, provider_of, run_argument
+from glaunch.cli.run_access import RUN_HELP, json_option, run_argument
 from glaunch.diagnosis.blame import blame, is_anyone_waiting
 from glaunch.diagnosis.formatting import grouped, named, stack_lines
 from glaunch.diagnosis.model import WorkerSnapshot
 from glaunch.errors import UsageError
+from glaunch.launching.earlier_runs import current_status, provider_of
 from glaunch.runs.run import find_run
 
 

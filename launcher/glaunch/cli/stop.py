@@ -1,28 +1,70 @@
-"""`glaunch stop`."""
+"""`glaunch stop` and `glaunch wait`."""
+
+import time
 
 import click
 
-from glaunch.cli.completion import complete_run
+from glaunch import messages
 from glaunch.cli.printing import print_json
-from glaunch.cli.run_access import RUN_HELP, current_status, json_option, provider_of, summary
+from glaunch.cli.run_access import RUN_HELP, chosen_runs, group_option, json_option, runs_argument, summary
+from glaunch.config import values
+from glaunch.config.layer import SourcedValue
+from glaunch.errors import LAUNCHER_FAILED, TIMED_OUT, GlaunchError
+from glaunch.launching.earlier_runs import await_end, current_status, stop_run
 from glaunch.runs.outcome import RunState
-from glaunch.runs.run import Run, find_run
+from glaunch.runs.run import Run
 
 
 @click.command(epilog=RUN_HELP)
-@click.argument("reference", metavar="RUN", shell_complete=complete_run)
+@runs_argument
+@group_option
 @json_option
-def stop(reference: str, as_json: bool) -> None:
-    """End a run gracefully, and wait until it has."""
-    run = find_run(reference)
-    was_running = current_status(run) in (RunState.RUNNING, RunState.PENDING)
-    if run.outcome is None:
-        with provider_of(run, "stop") as provider:
-            provider.stop(run)
-    after = summary(Run(run.id))
+def stop(references: tuple[str, ...], group: str | None, as_json: bool) -> int:
+    """End runs gracefully, and wait until they have."""
+    runs, code = chosen_runs(references, group), 0
+    before = {run.id: RunState(current_status(run)) for run in runs}
+    # Those that wait go first, or they would start on what the others leave.
+    for run in sorted(runs, key=lambda run: (before[run.id] != RunState.PENDING, -run.started)):
+        try:
+            stop_run(run)
+        except GlaunchError as error:
+            if len(runs) == 1:
+                raise
+            messages.error(str(error))
+            code = LAUNCHER_FAILED
+    after = [summary(Run(run.id)) for run in runs]
     if as_json:
-        print_json(after)
-    else:
-        print(
-            f"run {run.id} {after['status']}" if was_running else f"run {run.id} had ended: {after['status']}"
-        )
+        print_json(after[0] if len(references) == 1 and not group else {"runs": after})
+        return code
+    for one in after:
+        print(f"run {one['id']} {'had ended: ' * before[one['id']].has_ended}{one['status']}")
+    return code
+
+
+@click.command(epilog=RUN_HELP)
+@runs_argument
+@group_option
+@click.option("--timeout", metavar="TIME", help="Exit with 124 if a run has not ended by then.")
+@json_option
+def wait(references: tuple[str, ...], group: str | None, timeout: str | None, as_json: bool) -> int:
+    """Wait until runs have ended, and exit with the code of the first that failed."""
+    seconds = (
+        float("inf")
+        if timeout is None
+        else SourcedValue(timeout, "--timeout", "").read(values.parse_duration)
+    )
+    runs, deadline, code = chosen_runs(references, group), time.monotonic() + seconds, 0
+    for run in runs:
+        if not (outcome := await_end(run.id, deadline - time.monotonic())):
+            raise GlaunchError(
+                f"run {run.id} has not ended after {timeout}. It goes on.", exit_code=TIMED_OUT
+            )
+        code = code or outcome.exit_code
+        if not as_json:
+            print(
+                f"run {run.id} {outcome.status}" + f" ({outcome.exit_code})" * bool(outcome.exit_code),
+                flush=True,
+            )
+    if as_json:
+        print_json({"runs": [summary(Run(run.id)) for run in runs]})
+    return code

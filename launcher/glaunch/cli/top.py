@@ -14,8 +14,9 @@ from glaunch import messages
 from glaunch.cli.completion import complete_run
 from glaunch.cli.printing import print_json
 from glaunch.cli.prometheus import prometheus_text
-from glaunch.cli.run_access import RUN_HELP, current_status, json_option, provider_of
+from glaunch.cli.run_access import RUN_HELP, json_option
 from glaunch.errors import GlaunchError, UsageError
+from glaunch.launching.earlier_runs import current_status, provider_of
 from glaunch.runs import storage
 from glaunch.runs.last_output import last_output
 from glaunch.runs.measurements import snapshot

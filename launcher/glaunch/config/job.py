@@ -33,8 +33,8 @@ class Job:
     script: str = setting(
         "", text, "SCRIPT", "The script, module or program to run.", PROGRAM, has_flag=False)
     args: tuple[str, ...] = setting(
-        (), values.arguments, "ARGS", "Its arguments. ${local_rank} in them is filled in.", PROGRAM,
-        has_flag=False)
+        (), values.arguments, "ARGS", "Its arguments. ${local_rank}, ${run_id} and ${restart_count} are filled in.",
+        PROGRAM, has_flag=False)
     module: bool = setting(
         False, switch, "", "SCRIPT is a module, as in python -m.", PROGRAM, since=TORCHRUN, short="-m")
     no_python: bool = setting(
@@ -46,6 +46,12 @@ class Job:
         variables=("PYTHON_EXEC",))
     env: Mapping[str, str] = setting(
         {}, text, "NAME=VALUE", "Set a variable for the workers; repeatable.", PROGRAM)
+    env_file: tuple[str, ...] = setting(
+        (), values.one_or_many, "FILE", "Set the variables of this .env file for the workers; repeatable.",
+        PROGRAM, since=6, is_path=True, repeats=True)
+    accelerate_config: str | None = setting(
+        None, optional(word), "FILE", "Take processes, machines and precision from Accelerate's config; or none.",
+        PROGRAM, since=6)
     secret: tuple[str, ...] = setting(
         (), values.names, "NAME", "Pass this variable to the job, and keep it out of scripts and logs.",
         PROGRAM, since=2, repeats=True)
@@ -61,6 +67,11 @@ class Job:
     nproc_per_node: int | str = setting(
         1, worker_values.worker_count, "N", "Workers per node: a number, gpu, cpu or auto.", WORKERS,
         since=TORCHRUN)
+    gpus: int | None = setting(
+        None, optional(between(1, 1024)), "N", "Wait for N idle GPUs on each node, and start a worker on each.",
+        WORKERS, since=6)
+    gpu_ids: tuple[int, ...] = setting(
+        (), values.device_numbers, "IDS", "The same for these GPUs, as in 0,1.", WORKERS, since=6)
     role: str = setting(
         "default", text, "NAME", "The workers' ROLE_NAME.", WORKERS, since=TORCHRUN)
     virtual_local_rank: bool = setting(
@@ -150,6 +161,9 @@ class Job:
     max_restarts: int = setting(
         0, between(0, 2**63 - 1), "N", "Restart all workers up to N times on failure.", STOPPING,
         since=TORCHRUN)
+    restart_args: tuple[str, ...] = setting(
+        (), values.arguments, "ARGS", "Add these to the script's arguments at a restart, so that it resumes.",
+        STOPPING, since=6)
     restart_delay: float | None = setting(
         None, optional(values.parse_duration), "TIME",
         "The pause before a restart. It doubles while failures come within a minute. If not given: 0, 0.1, 0.2, ...",
@@ -225,6 +239,11 @@ class Job:
 
     name: str | None = setting(
         None, optional(word), "NAME", "A name to find the run by.", RECORDS)
+    group: str | None = setting(
+        None, optional(word), "NAME", "A name for runs that belong together, such as a sweep's.", RECORDS, since=6)
+    after: tuple[str, ...] = setting(
+        (), values.one_or_many, "RUN", "Start only once this run has succeeded; repeatable.", RECORDS, since=6,
+        repeats=True)
     log_size: int = setting(
         512 << 20, values.size, "SIZE", "The size limit for logs of output that was also shown.", RECORDS)
     keep_runs: int = setting(

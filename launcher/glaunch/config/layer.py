@@ -55,6 +55,8 @@ class Layer:
         self.settings: dict[str, SourcedValue] = {}
         self.env: dict[str, SourcedValue] = {}
         self.plugins: dict[str, dict[str, SourcedValue]] = {}
+        self.accelerate: dict[str, object] = {}
+        """The flags of `accelerate launch`."""
 
     def add(self, given: SourcedValue) -> str:
         """File a setting under its name, spelt with `-` or `_`, and return its key."""
@@ -68,6 +70,18 @@ class Layer:
         else:
             self.settings[key] = given
         return key
+
+    @classmethod
+    def of(
+        cls, source: str, settings: Mapping[str, object], plugins: Mapping[str, Mapping[str, object]] = {}
+    ) -> "Layer":
+        layer = cls()
+        for key, value in settings.items():
+            layer.add(SourcedValue(value, key, source))
+        for plugin, table in plugins.items():
+            for key, value in table.items():
+                layer.add_plugin_setting(plugin, key, SourcedValue(value, f"{plugin}.{key}", source))
+        return layer
 
     def add_variable(self, given: SourcedValue) -> None:
         if not given.name or "=" in given.name or "\0" in given.name:

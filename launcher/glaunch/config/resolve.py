@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from glaunch.config import files, values
 from glaunch.config.job import OPTIONS, WITHOUT_EFFECT, Job
 from glaunch.config.layer import Layer, SourcedValue, environment_layer
+from glaunch.config.program import how_to_run
 from glaunch.errors import suggestion
 
 # These describe one particular script, so they do not carry over to another.
 _ABOUT_THE_SCRIPT = ("args", "module", "no_python", "run_path")
+NO_ACCELERATE_CONFIG = "none"
 
 
 class Resolved(NamedTuple):
@@ -35,8 +37,54 @@ def resolve(
         for layer in layers[1:]:  # It is the way out of a pod's job, whose variables say otherwise.
             for key in ("nnodes", "node_rank", "master_addr", "master_port", "rdzv_endpoint", "rdzv_id"):
                 layer.settings.pop(key, None)
+    return Resolved(*complete(layers, extra_args), tuple(file.path for file in found), chosen)
+
+
+def complete(layers: list[Layer], extra_args: Sequence[str] = ()) -> tuple[Job, Layer]:
+    """As `merge_layers`, with what the settings imply. The first layer is the command line."""
     job, merged = merge_layers(layers, extra_args)
-    return Resolved(job, merged, tuple(file.path for file in found), chosen)
+    above: list[Layer] = []
+    below: list[Layer] = []
+    if count := job.gpus or len(job.gpu_ids):
+        # The flag beats a file's number of workers.
+        is_flag = bool(layers[0].settings.keys() & {"gpus", "gpu_ids"})
+        if is_flag or "nproc_per_node" not in merged.settings:
+            below.append(Layer.of("--gpus", {"nproc_per_node": count}))
+    if job.env_file:
+        from glaunch.config.env_file import env_file_layer
+
+        below += map(env_file_layer, reversed(job.env_file))
+    if layers[0].accelerate or job.accelerate_config not in (None, NO_ACCELERATE_CONFIG):
+        from glaunch.config.accelerate import accelerate_layer
+
+        own = accelerate_layer(_accelerate_config(job, merged), layers[0].accelerate)
+        for key in ("master_addr", "master_port", "node_rank") if job.on != "local" else ():
+            own.settings.pop(key, None)  # The provider assigns them.
+        below.insert(0 if "num_processes" in layers[0].accelerate else len(below), own)
+    if program := how_to_run(job):
+        above, extra_args = [Layer.of("command line", {"args": job.args, **program})], ()
+    return (
+        merge_layers([*above, layers[0], *below, *layers[1:]], extra_args)
+        if above or below
+        else (job, merged)
+    )
+
+
+def default_accelerate_config() -> str | None:
+    cache = os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    path = os.path.expanduser(
+        os.path.join(os.environ.get("HF_HOME", cache), "accelerate/default_config.yaml")
+    )
+    return path if os.path.isfile(path) else None
+
+
+def _accelerate_config(job: Job, merged: Layer) -> str | None:
+    """With only Accelerate's flags, its default file counts, as it does under its own launcher."""
+    if job.accelerate_config == NO_ACCELERATE_CONFIG:
+        return None
+    if job.accelerate_config is None:
+        return default_accelerate_config()
+    return merged.settings["accelerate_config"].path(job.accelerate_config)
 
 
 def merge_layers(layers: list[Layer], extra_args: Sequence[str] = ()) -> tuple[Job, Layer]:

@@ -119,6 +119,11 @@ def numbers(value: object) -> list[int]:
     return sorted(found)
 
 
+def device_numbers(value: object) -> tuple[int, ...]:
+    """In the order given, which is that of the local ranks."""
+    return tuple(dict.fromkeys(number for item in items(value) for number in numbers(item)))
+
+
 def step_window(value: object) -> tuple[int, int]:
     """`FIRST-LAST`, counted from 1. `all` is 0 to 0."""
     if value == "all" or value in ((0, 0), [0, 0]):

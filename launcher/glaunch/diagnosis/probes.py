@@ -57,6 +57,8 @@ class Probes:
         """Gets the connection of a worker that offers to fork the store, while one is wanted."""
         self.on_snapshot: list[Callable[[], None]] = []
         self.on_measured: Callable[[int, Probe, str], None] = lambda rank, probe, report: None
+        self.on_accelerate: Callable[[], None] = lambda: None
+        """A worker has imported Accelerate, and was given none of its settings."""
         self.name: str | None = None
         self._listener = socket.socket(socket.AF_UNIX)
         with suppress(OSError):
@@ -170,6 +172,8 @@ class Probes:
             probe.exceptions = json.loads(content or "[]")
             probe.cleaning_since = time.monotonic() if probe.exceptions else None
             self._loop.after(CLEAN_UP_TIMEOUT, lambda: None)  # So that the supervisor looks again then.
+        elif kind == "accelerate":
+            self.on_accelerate()
         elif kind == "calls":
             probe.calls = json.loads(content)
         elif kind == "snapshot":

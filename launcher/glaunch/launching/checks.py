@@ -3,9 +3,11 @@
 import os
 
 from glaunch import messages
-from glaunch.config.job import WITHOUT_EFFECT
+from glaunch.config.job import WITHOUT_EFFECT, Job
+from glaunch.config.layer import Layer, SourcedValue
 from glaunch.config.resolve import Resolved
 from glaunch.errors import UsageError
+from glaunch.registry.registry import Registry
 
 
 def check_job(resolved: Resolved) -> None:
@@ -22,3 +24,28 @@ def check_job(resolved: Resolved) -> None:
             # What does not look like a variable's name may be the secret itself.
             shown = name if name.isupper() and "_" in name else f"number {position}"
             raise UsageError(f"--secret {shown}: no such variable is set. Export it, and give only its name.")
+    if job.gpus and job.gpu_ids:
+        raise UsageError("--gpus picks devices, and --gpu-ids names them. Drop one of the two.")
+    if job.exec and (job.gpus or job.gpu_ids or job.after):
+        raise UsageError(
+            "--exec leaves no glaunch to wait or to hold GPUs. Drop it, or --gpus, --gpu-ids and --after."
+        )
+
+
+def request_gpus(job: Job, merged: Layer, registry: Registry) -> bool:
+    """For a provider that has a setting `gpus`, the flag is that setting. Gives whether it is."""
+    if not (job.gpus or job.gpu_ids):
+        return False
+    sources = (source for source in registry.enabled if source.name == job.on and registry.load(source))
+    if not any("gpus" in getattr(registry.schema(source), "__dataclass_fields__", ()) for source in sources):
+        return False
+    table = merged.plugins.setdefault(job.on, {})
+    if job.gpu_ids or ("gpus" in table and table["gpus"].source == "--set"):
+        other = "--gpu-ids" if job.gpu_ids else f"--set {job.on}.gpus"
+        raise UsageError(
+            f"--on {job.on} assigns the devices, and takes their number once. Give --gpus N without {other}."
+        )
+    # Slurm's may start with a model, as in a100:8.
+    model = str(table["gpus"].value).rpartition(":")[0] if "gpus" in table else ""
+    table["gpus"] = SourcedValue(f"{model}:{job.gpus}".lstrip(":"), "--gpus", "--gpus")
+    return True

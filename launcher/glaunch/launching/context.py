@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from glaunch.config.resolve import Resolved
 from glaunch.errors import GlaunchError, reason
-from glaunch.launching.checks import check_job
+from glaunch.launching.checks import check_job, request_gpus
+from glaunch.placement.node import this_host
 from glaunch.plan import preflight
 from glaunch.plan.build import Planner
 from glaunch.plan.command import with_local_rank
@@ -24,6 +25,7 @@ from glaunch.supervise.supervisor import supervise
 
 if TYPE_CHECKING:
     from glaunch.cluster import Cluster
+    from glaunch.gpus.choice import GpuRequest
     from glaunch.remote.bundle import Bundle
     from glaunch.runs.log_reader import LogChunk
     from glaunch.runs.run import Run
@@ -38,23 +40,32 @@ class LaunchContext:
     def __init__(
         self, resolved: Resolved, registry: Registry | None = None, node: NodeContext | None = None
     ) -> None:
-        self.job, self._merged, self._node = resolved.job, resolved.merged, node
+        self.job, self.merged, self._node = resolved.job, resolved.merged, node
         self.given = frozenset(resolved.merged.settings)
         self.run_id = node.run_id if node else new_run_id()
         self.folder = node.run_folder if node else record_folder(self.run_id)
         self.planner: Planner | None = None
         self.on_started: Callable[[Plan], None] = lambda plan: None
-        """Called once this machine's workers run."""
+        """Called each time that this machine's workers have started."""
+        self.on_wait: Callable[[str], None] = lambda what: None
+        self._gpus: GpuRequest | None = None
         self._record: Record | None = None
         self._shipped: Mapping[str, str] = {}
         self._token = os.urandom(16).hex()
         check_job(resolved)
+        self.awaited: list[str] = []
+        """The ids of the runs of `--after`. They are looked up now, before this run is the last."""
+        if self.job.after:
+            from glaunch.runs.run import find_run
+
+            self.awaited = [find_run(reference).id for reference in self.job.after]
         self.inputs: Mapping[str, bytes] = {}
         if self.job.input:
             from glaunch.runs.inputs import read_inputs
 
             self.inputs = read_inputs(self.job.input)
         self.registry = registry or Registry(self.job.plugin, resolved.merged.plugins)
+        self._asks_provider_for_gpus = not registry and request_gpus(self.job, resolved.merged, self.registry)
         if not registry:
             self.registry.load_general()
         self.provider: Provider
@@ -65,7 +76,7 @@ class LaunchContext:
         if self._node:
             return self._node.cluster
         with _not_the_providers_fault():
-            return detect_cluster(self.job, self._merged.settings, self.registry)
+            return detect_cluster(self.job, self.merged.settings, self.registry)
 
     @property
     def node(self) -> NodeContext:
@@ -100,11 +111,11 @@ class LaunchContext:
 
     def plan_here(self) -> Plan:
         with _not_the_providers_fault():
-            job = with_defaults(self.job, self._merged.settings, self.cluster)
+            job = with_defaults(self.job, self.merged.settings, self.cluster)
             # mpirun gives each process a terminal, wherever its own output goes.
             prefix = "" if self.cluster and self.cluster.shares_console else None
             node = self._node or NodeContext(self.run_id, self.folder, self.cluster, prefix=prefix)
-            self.planner = Planner(job, node, self.registry, self.given)
+            self.planner = Planner(job, node, self.registry, self.given, self._likely_gpus())
             return self.planner.first_plan()
 
     def run_here(self, plan: Plan) -> Outcome:
@@ -112,7 +123,8 @@ class LaunchContext:
             self.plan_here()
         assert self.planner is not None
         with _not_the_providers_fault():
-            outcome = supervise(self.planner, plan, self.record, self.on_started)
+            with self._on_gpus(self.planner, plan) as plan:
+                outcome = supervise(self.planner, plan, self.record, self.on_started)
             # Node 0 has been sent the others' traces.
             has_traces = self.job.profile and self.record.ranks[:1] == [0] and self.node.node_index is None
             if has_traces and outcome.status != RunState.STOPPED:
@@ -120,6 +132,32 @@ class LaunchContext:
 
                 report_profile(self.job, self.run_id, outcome.attempts)
             return outcome
+
+    def _likely_gpus(self) -> Mapping[str, str]:
+        """Those that the job would get now, or on an idle machine."""
+        if not (self.job.gpus or self.job.gpu_ids):
+            return {}
+        from glaunch.gpus.choice import GpuRequest
+        from glaunch.gpus.queue import idle
+        from glaunch.host.machine_file import read_machine
+
+        environ = {**os.environ, **self.job.env}
+        host = read_machine(self.job.machine) if self.job.machine else this_host(environ)
+        self._gpus = request = GpuRequest(self.job, host, environ)
+        free = () if self.job.machine else idle(request)
+        return request.variables(request.choose(free) or request.choose(request.pool) or ())
+
+    @contextmanager
+    def _on_gpus(self, planner: Planner, plan: Plan) -> Iterator[Plan]:
+        if not self._gpus:
+            yield plan
+            return
+        from glaunch.gpus.queue import claimed
+
+        with claimed(self._gpus, self.on_wait) as chosen:
+            self.record.set_waiting(None)
+            self.remember(gpus=[gpu.entry for gpu in chosen])
+            yield planner.plan_with(self._gpus.variables(chosen))
 
     def remember(self, **facts: Any) -> None:
         self.record.remember(facts)
@@ -135,8 +173,9 @@ class LaunchContext:
 
         # Nodes that write into this very record find the inputs there.
         inputs = {} if choices.get("record") == self.folder else self.inputs
+        choices = {"gpus": None, **choices} if self._asks_provider_for_gpus else choices
         return write_job_spec(
-            self.job, self._merged, self.registry, self.run_id, self._token, inputs, **choices
+            self.job, self.merged, self.registry, self.run_id, self._token, inputs, **choices
         )
 
     def follow(self, goes_on: Callable[[float], bool], stop: Callable[[], None] | None = None) -> None:

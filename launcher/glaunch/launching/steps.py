@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
+from glaunch import messages
 from glaunch.errors import LAUNCHER_FAILED, SIGNAL_BASE, GlaunchError, UsageError, reason
 from glaunch.interrupts import interrupted_by_signals, signal_of
 from glaunch.launching.context import LaunchContext
@@ -16,6 +18,9 @@ from glaunch.runs.outcome import Outcome, RunState
 from glaunch.runs.record import Record, keep_messages_in
 from glaunch.runs.retention import remove_old_records
 from glaunch.system.ports import HeldPort
+
+if TYPE_CHECKING:
+    from glaunch.provenance.recorder import Recorder
 
 
 def plan_launch(launch: LaunchContext) -> Request:
@@ -48,11 +53,12 @@ def run_launch(launch: LaunchContext, request: Request, command: Sequence[str]) 
         from glaunch.supervise.exec_worker import become_worker
 
         become_worker(planner, request.plan)
-    if not (job.detach and request.plan and planner):
+    if not (job.detach and (request.plan or launch.awaited)):
         return _submit_and_record(launch, request, command, None)
     from glaunch.supervise.detach import in_background
 
-    planner.context = planner.context._replace(is_quiet=True)
+    if planner:
+        planner.context = planner.context._replace(is_quiet=True)
     return in_background(launch.run_id, lambda detach: _submit_and_record(launch, request, command, detach))
 
 
@@ -64,11 +70,13 @@ def _submit_and_record(
 
     with interrupted_by_signals() as stop_interrupting:
         record = _open_record(launch, request, command)
+        books = _Books(launch, request, detach)
         try:
             try:
-                outcome = _submit(launch, request, detach)
+                outcome = _submit(launch, request, books)
             finally:
                 stop_interrupting()  # A late signal must not cost the record its outcome.
+                books.close()
         except KeyboardInterrupt as interrupt:
             outcome = ended_early(RunState.STOPPED, SIGNAL_BASE + signal_of(interrupt))
         except Exception as error:
@@ -87,28 +95,78 @@ def _open_record(launch: LaunchContext, request: Request, command: Sequence[str]
     return record
 
 
-def _submit(launch: LaunchContext, request: Request, detach: Callable[[], None] | None) -> Outcome:
+class _Books:
+    """What need not delay the workers."""
+
+    def __init__(self, launch: LaunchContext, request: Request, detach: Callable[[], None] | None) -> None:
+        self._launch, self._request, self._record, self.detach = launch, request, launch.record, detach
+        self._has_begun = self._has_waited = False
+
+    @cached_property
+    def _provenance(self) -> "Recorder":
+        from glaunch.provenance.recorder import Recorder
+
+        launch = self._launch
+        return Recorder(
+            launch.job, launch.merged, launch.registry.settings_in_use(), launch.node, self._record
+        )
+
+    def note_wait(self, what: str) -> None:
+        if not self._has_waited:
+            self._has_waited = True
+            self._provenance.look(None)
+        if self._record.set_waiting(what):
+            messages.note(f"waiting for {what}.")
+        if self.detach:
+            self.detach()
+
+    def note_start(self, plan: Plan | None) -> None:
+        launch, record, is_first = self._launch, self._record, not self._has_begun
+        self._has_begun = True
+        if is_first:
+            record.save_beside("plan.json", _document(launch, self._request, plan, record.secrets))
+        if record.folder:
+            self._provenance.look_soon(plan)
+        if self.detach:
+            self.detach()
+        if is_first and record.folder and launch.node.node_index is None:
+            remove_old_records(record.project, launch.job.keep_runs, launch.job.keep_size)
+
+    def close(self) -> None:
+        if "_provenance" in vars(self):
+            self._provenance.finish()
+
+
+def _await_others(launch: LaunchContext) -> None:
+    from glaunch.launching.earlier_runs import await_end
+
+    for run_id in launch.awaited:
+        if not (outcome := await_end(run_id, 0)):
+            launch.on_wait(f"run {run_id}")
+            outcome = await_end(run_id)
+        if outcome and not outcome.ok:
+            launch.record.set_waiting(f"run {run_id}")  # No provider has heard of this run.
+            raise GlaunchError(
+                f"nothing was started, since run {run_id} has not succeeded: its status is {outcome.status}."
+            )
+    launch.record.set_waiting(None)
+
+
+def _submit(launch: LaunchContext, request: Request, books: _Books) -> Outcome:
     job, record = launch.job, launch.record
-
-    def keep_books(plan: Plan | None) -> None:
-        """What need not delay the workers."""
-        record.save_beside("plan.json", _document(launch, request, plan, record.secrets))
-        if detach:
-            detach()
-        if record.folder and launch.node.node_index is None:
-            remove_old_records(record.project, job.keep_runs, job.keep_size)
-
     if launch.inputs:
         from glaunch.runs.inputs import write_inputs
 
         write_inputs(launch.folder, launch.inputs)
-    if detach and record.folder:
+    if books.detach and record.folder:
         keep_messages_in(record.folder)
-        if job.on != "local" or (launch.planner and launch.planner.rdzv.backend):
-            detach()  # A provider's turn, or the other nodes, may be long in coming.
-    launch.on_started = keep_books
+    launch.on_started, launch.on_wait = books.note_start, books.note_wait
+    if launch.awaited:
+        _await_others(launch)
+    if books.detach and (job.on != "local" or (launch.planner and launch.planner.rdzv.backend)):
+        books.detach()  # A provider's turn, or the other nodes, may be long in coming.
     if not request.plan:
-        keep_books(None)
+        books.note_start(None)
     with blamed_on(launch.owner, "submit"):
         outcome = launch.provider.submit(launch, request)
     if not isinstance(outcome, Outcome):

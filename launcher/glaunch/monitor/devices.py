@@ -1,6 +1,7 @@
 """What each rank's GPU says of itself: NVIDIA's through NVML, and AMD's through its driver's files."""
 
 import glob
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from glaunch.host.model import Device
 _PAUSE = 1.0
 _SMOOTHING = 0.3
 """NVML's figure for use covers only a fraction of a second."""
+_IDLE_MEMORY = 0.1
+"""The part of a GPU's memory that the driver and a desktop may take."""
 # NVML's bits. A GPU at its power cap is normal, and counts only with a clock below its peers'.
 _THROTTLING = {0x20 | 0x40: "heat", 0x4 | 0x80: "power", 0x8: "hardware"}
 
@@ -53,6 +56,42 @@ class Devices:
         while True:
             self.read()
             time.sleep(_PAUSE)
+
+
+def nvml_devices() -> tuple[Device, ...]:
+    """For a machine that hides its GPUs in `/sys`, as WSL and some containers do."""
+    found: list[Device] = []
+    if nvml := _nvml():
+        with suppress(nvml.NVMLError):
+            for index in range(nvml.nvmlDeviceGetCount()):
+                gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+                pci = os.fsdecode(nvml.nvmlDeviceGetPciInfo(gpu).busId).lower()[-len("0000:00:00.0") :]
+                found.append(Device(pci, "nvidia", index=index, uuids=(nvml.nvmlDeviceGetUUID(gpu),)))
+    return tuple(found)
+
+
+def is_in_use(device: Device) -> bool:
+    """By any process. In a container the driver lists none of the others', but their memory still shows."""
+    if device.kind == "amd":
+        reading = _from_files(f"/sys/bus/pci/devices/{device.pci}")
+        return bool(reading.get("device_bytes", 0) > _IDLE_MEMORY * reading.get("device_total_bytes", 0))
+    if device.kind != "nvidia" or not (nvml := _nvml()):
+        return False
+    try:
+        gpu = (
+            nvml.nvmlDeviceGetHandleByUUID(device.uuids[0])
+            if device.uuids
+            else nvml.nvmlDeviceGetHandleByPciBusId(device.pci)
+        )
+    except nvml.NVMLError:
+        return True  # It has fallen off the bus.
+
+    def has_memory() -> bool:
+        memory = nvml.nvmlDeviceGetMemoryInfo(gpu)
+        return bool(memory.used > _IDLE_MEMORY * memory.total)
+
+    questions = {"processes": lambda: nvml.nvmlDeviceGetComputeRunningProcesses(gpu), "memory": has_memory}
+    return any(_answers(questions, (nvml.NVMLError,)).values())
 
 
 def _from_nvml(uuid: str, planned: Device | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from glaunch.config.job import Job
 from glaunch.errors import GlaunchError, UsageError
 from glaunch.placement.node import Node, host_if_read
 from glaunch.plan import environment, placement, preflight
-from glaunch.plan.command import with_local_rank, worker_argv
+from glaunch.plan.command import filled, with_local_rank, worker_argv
 from glaunch.plan.model import Plan, Worker, planned_ports
 from glaunch.plan.node_context import NodeContext
 from glaunch.plan.profiling import profiling_variables
@@ -27,15 +27,24 @@ class Planner:
     With `--machine`, nothing is checked against this machine's files and ports.
     """
 
-    def __init__(self, job: Job, here: NodeContext, registry: Registry, given: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        job: Job,
+        here: NodeContext,
+        registry: Registry,
+        given: Collection[str] = (),
+        devices: Mapping[str, str] = {},
+    ) -> None:
+        """`devices` are the variables that show the workers their GPUs."""
         self.job, self.context, self.registry, self.given = job, here, registry, given
-        self._inherited = inherited = {**os.environ, **job.env}
+        self._inherited = inherited = {**os.environ, **job.env, **devices}
+        self._devices = devices
         self.rdzv = self._planned_for = rendezvous_info(job, here.run_id, here.cluster)
         self._bare_node = _bare_node(job, inherited)
         self._size = worker_count(job, self._bare_node)
         _check_settings(job, self._size)
         remark_on_settings(job, self._size)
-        self._commands = [worker_argv(job, local_rank) for local_rank in range(self._size)]
+        self._commands = [worker_argv(job, local_rank, self._shared_id) for local_rank in range(self._size)]
         for script in dict.fromkeys(
             with_local_rank(job.script, rank) for rank in range(0 if job.machine else self._size)
         ):
@@ -45,6 +54,19 @@ class Planner:
         plan = self._plan(self.rdzv)
         remark_on_plan(self.job, self.given, self.context, self.rdzv, plan, self._inherited)
         return plan
+
+    @property
+    def _shared_id(self) -> str:
+        """Nodes that were started one by one have a run each, and share only the name at which they meet."""
+        here = self.context
+        if here.node_index is not None or not self.rdzv.backend:
+            return here.run_id
+        return self.job.rdzv_id or (here.cluster and here.cluster.job_id) or self.rdzv.name
+
+    def plan_with(self, devices: Mapping[str, str]) -> Plan:
+        """For the GPUs that the job has got, which need not be those that it was planned for."""
+        self._devices, self._inherited = devices, {**self._inherited, **devices}
+        return self._plan(self._planned_for)
 
     def corrected(self, plan: Plan, rdzv: RendezvousInfo) -> Plan:
         """`plan` for the nodes that really met. It is made anew only if the ranks have moved."""
@@ -106,6 +128,7 @@ class Planner:
             log_folder=_log_folder(job, rdzv.name, self.context),
             host=host_if_read(node),
             notes=tuple(node.notes),
+            restart_args=tuple(filled(word, "run_id", self._shared_id) for word in job.restart_args),
         )
         if not job.machine:
             check_free(planned_ports(plan))
@@ -116,6 +139,7 @@ class Planner:
     ) -> Worker:
         weak, strong = environment.variables(self.job, rdzv, node, worker)
         folder = self.context.run_folder
+        strong = {**self._devices, **strong}
         strong |= {**fixed, ARTIFACTS: f"{folder}/artifacts/{worker.rank}", INPUTS: f"{folder}/inputs"}
         worker = replace(worker, env={**strong, **weak, **self.job.env, **strong})
         if added := _plugin_variables(self.job, worker, self.registry):

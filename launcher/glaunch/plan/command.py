@@ -1,7 +1,10 @@
 """A worker's command line."""
 
+import os
 import re
 import sys
+from functools import cache
+from importlib.util import find_spec
 
 from glaunch.config.job import Job
 from glaunch.errors import UsageError
@@ -15,15 +18,24 @@ _LOCAL_RANK = r"(\$?)(\$(?:\{local_rank\}|local_rank\b))"
 
 
 def interpreter(job: Job) -> str:
-    return job.python or sys.executable
+    return job.python or _default_interpreter()
+
+
+@cache
+def _default_interpreter() -> str:
+    """A glaunch that was installed as a tool has no torch, and then the active environment is meant."""
+    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+    if active and os.path.realpath(active) != os.path.realpath(sys.prefix) and not find_spec("torch"):
+        return python if os.access(python := os.path.join(active, "bin/python"), os.X_OK) else sys.executable
+    return sys.executable
 
 
 def runs_directly(job: Job) -> bool:
     return job.no_python and not job.run_path
 
 
-def worker_argv(job: Job, local_rank: int) -> tuple[str, ...]:
-    words = [with_local_rank(word, local_rank) for word in (job.script, *job.args)]
+def worker_argv(job: Job, local_rank: int, run_id: str) -> tuple[str, ...]:
+    words = [filled(with_local_rank(word, local_rank), "run_id", run_id) for word in (job.script, *job.args)]
     if job.run_path:
         return (interpreter(job), "-u", "-c", _RUN_PATH, *words)
     if job.no_python:
@@ -38,3 +50,10 @@ def with_local_rank(word: str, local_rank: int) -> str:
     if "local_rank" not in word:
         return word
     return re.sub(_LOCAL_RANK, lambda found: found[2] if found[1] else str(local_rank), word)
+
+
+def filled(word: str, name: str, value: object) -> str:
+    """Fill in `${name}`, unless its `$` is doubled."""
+    if name not in word:
+        return word
+    return re.sub(rf"(\$?)(\$\{{{name}\}})", lambda found: found[2] if found[1] else str(value), word)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from glaunch.masking import masked
 from glaunch.placement.api import Binding, Place
+from glaunch.plan.command import filled, with_local_rank
 
 if TYPE_CHECKING:
     from glaunch.host.model import Device, Host
@@ -43,6 +44,8 @@ class Plan:
     """The machine, unless planning had no need to read it."""
     notes: tuple[str, ...] = ()
     """Why the workers are placed as they are."""
+    restart_args: tuple[str, ...] = ()
+    """What a restart adds to each worker's command."""
 
 
 def planned_ports(plan: Plan) -> dict[int, str]:
@@ -51,8 +54,10 @@ def planned_ports(plan: Plan) -> dict[int, str]:
     }
 
 
-def for_attempt(plan: Plan, number: int, restarts: int, port: int, folder: str | None) -> Plan:
-    """The plan with the variables that change at each restart. `folder` holds the error files.
+def for_attempt(
+    plan: Plan, number: int, restarts: int, port: int, folder: str | None, is_restart: bool = False
+) -> Plan:
+    """The plan with the words and variables that change at each restart. `folder` holds the error files.
 
     `restarts` falls behind `number` when nodes join or leave, which costs none.
     """
@@ -66,7 +71,12 @@ def for_attempt(plan: Plan, number: int, restarts: int, port: int, folder: str |
             else "",
         }
 
-    return replace(plan, workers=tuple(replace(w, env={**w.env, **variables(w)}) for w in plan.workers))
+    def argv(worker: Worker) -> tuple[str, ...]:
+        more = (with_local_rank(word, worker.local_rank) for word in plan.restart_args if is_restart)
+        return tuple(filled(word, "restart_count", restarts) for word in (*worker.argv, *more))
+
+    workers = (replace(w, argv=argv(w), env={**w.env, **variables(w)}) for w in plan.workers)
+    return replace(plan, workers=tuple(workers))
 
 
 def attempt_folder(folder: str, number: int) -> str:

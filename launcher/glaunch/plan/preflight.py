@@ -42,11 +42,6 @@ def check_script(job: Job, script: str, environment: Mapping[str, str]) -> None:
         )
     elif os.path.isdir(script) and not os.path.exists(os.path.join(script, "__main__.py")):
         raise GlaunchError(f"{script} is a folder without __main__.py. Name a script.", exit_code=CANNOT_RUN)
-    elif script.endswith((".sh", ".bash")):
-        raise GlaunchError(
-            f"{script} is a shell script, which Python cannot run. Try: --no-python bash {script}",
-            exit_code=CANNOT_RUN,
-        )
     elif not os.access(script, os.R_OK):
         raise GlaunchError(
             f"the script {script} cannot be read. Check its permissions.", exit_code=CANNOT_RUN
@@ -70,7 +65,7 @@ def _check_executable(command: str, what: str, environment: Mapping[str, str], a
 
 
 def _check_module(job: Job, name: str, environment: Mapping[str, str]) -> None:
-    if job.python is None and _is_plainly_there(name):
+    if interpreter(job) == sys.executable and _is_plainly_there(name):
         return
     answer = ask(interpreter(job), _FIND_MODULE, name, environment)
     if answer == "missing":

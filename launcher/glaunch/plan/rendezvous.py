@@ -1,5 +1,6 @@
 """This node's place in the job, and where the workers meet, by torchrun's rules."""
 
+import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,6 +10,7 @@ from glaunch.config.job import Job
 from glaunch.config.layer import SourcedValue
 from glaunch.config.option import flag_name
 from glaunch.errors import UsageError, suggestion
+from glaunch.plan.command import interpreter
 from glaunch.system.entry_points import entry_points
 
 if TYPE_CHECKING:
@@ -42,7 +44,7 @@ class RendezvousInfo(NamedTuple):
 
 def rendezvous_info(job: Job, run_id: str, cluster: "Cluster | None") -> RendezvousInfo:
     # Without torch here, the workers may still have one, as in a container that a wrapper starts.
-    has_torch = job.python is not None or find_spec("torch") is not None
+    has_torch = job.python is not None or interpreter(job) != sys.executable or find_spec("torch") is not None
     return _place(job, run_id, cluster)._replace(has_agent_store=has_torch and not job.exec)
 
 

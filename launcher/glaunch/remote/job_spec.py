@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from glaunch.config.job import OPTIONS, REMOTE, WITHOUT_EFFECT, Job
 from glaunch.config.layer import Layer
 from glaunch.config.plugin_settings import plain
+from glaunch.config.resolve import NO_ACCELERATE_CONFIG
 from glaunch.plan.placement import chosen_plugins
 from glaunch.registry.registry import Registry
 from glaunch.registry.source import Source
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from glaunch.cluster import Cluster
     from glaunch.remote.bundle import Bundle
 
-_STAYING = {"on", "plugin", "env", "exec", "input", *WITHOUT_EFFECT} | {
+_STAYING = {"on", "plugin", "env", "exec", "input", "env_file", "after", *WITHOUT_EFFECT} | {
     k for k in OPTIONS if OPTIONS[k].group == REMOTE
 }
 
@@ -59,6 +60,8 @@ def write_job_spec(
 ) -> str:
     settings = {key: getattr(job, key) for key in merged.settings.keys() - _STAYING}
     settings |= {"script": job.script, "args": job.args, "env": job.env}
+    if job.accelerate_config:
+        settings["accelerate_config"] = NO_ACCELERATE_CONFIG  # What it gave is among the others.
     if bundle:
         settings |= bundle.moved_paths()
     sources = travelling_sources(job, registry)

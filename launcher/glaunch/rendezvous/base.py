@@ -81,6 +81,8 @@ class Rendezvous:
     """Whether the last decision was made here."""
     restarts = 0
     """As the job counts them. A node that comes late takes the others' count."""
+    has_run = False
+    """Whether any node has made an attempt, which need not have cost a restart."""
     listener: socket.socket | None = None
     """After `meet`, the socket for the attempt's store, if that is to be on this node."""
 

@@ -65,6 +65,7 @@ class Elastic(Rendezvous):
                 if not self._group:
                     return self._with_torchrun()
             self._group.restarts, self._group.on_news = self.restarts, self.on_news
+            self._group.has_run = self.has_run
             self._group.take_snapshots = lambda done, may_wake: self.take_snapshots(done, may_wake)
             try:
                 rdzv = self._group.meet()
@@ -79,6 +80,7 @@ class Elastic(Rendezvous):
                 self._absent = self._group.missing if isinstance(self._group, StaticServer) else []
         assert self._group is not None
         self.restarts, self.listener = self._group.restarts, self._group.listener
+        self.has_run = self._group.has_run
         return rdzv
 
     def request_abort(self, why: str) -> None:

@@ -145,7 +145,7 @@ class StaticClient(Rendezvous):
         if not (start := self._heard.get("start")):
             self._heard = {}
             raise ConnectionError(errno.ECONNRESET, self._loss)
-        self.restarts = start["restarts"]
+        self.restarts, self.has_run = start["restarts"], start["has_run"]
         is_beside_hub = addresses.is_loopback(link.own_address)
         interface = addresses.interface_of(start["address"] if is_beside_hub else link.own_address)
         self._seated = params.seated(start["first_rank"], start["world_size"], interface, start["has_store"])
@@ -205,7 +205,9 @@ class StaticClient(Rendezvous):
             )
             self._heard["refused"] = {"why": why}
             return
-        self._send("hello", **hello_from(params, greeting, self._challenge, self.restarts))
+        self._send(
+            "hello", **hello_from(params, greeting, self._challenge, self.restarts), has_run=self.has_run
+        )
 
     def _on_loss(self, link: Connection, why: str) -> None:
         self._loss = self._loss or why

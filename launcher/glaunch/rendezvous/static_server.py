@@ -209,7 +209,7 @@ class StaticServer(Rendezvous):
         params = self._params
         index, host = int(hello["index"]), str(hello["host"])[:100]
         hello = {**hello, "index": index, "host": host, "workers": int(hello["workers"])}
-        hello["restarts"] = int(hello["restarts"])
+        hello |= {"restarts": int(hello["restarts"]), "has_run": bool(hello.get("has_run"))}
         if not is_proof(hello["proof"], params.token, "member", self._strangers.pop(link)):
             why = f"{params.endpoint} belongs to another job: the tokens differ. Use another --master-port."
         elif hello["name"] != params.rdzv.name:
@@ -247,6 +247,7 @@ class StaticServer(Rendezvous):
         links = [self._present[index] for index in range(1, self._params.size)]
         firsts = list(accumulate([self._params.workers, *(self._members[link]["workers"] for link in links)]))
         self.restarts = max([self.restarts, *(hello["restarts"] for hello in self._members.values())])
+        self.has_run |= any(hello["has_run"] for hello in self._members.values())
         has_store = self._params.rdzv.has_agent_store
         # Where this host's name means loopback here, only the others' connections show its real address.
         address = next(
@@ -261,6 +262,7 @@ class StaticServer(Rendezvous):
                 world_size=firsts[-1],
                 address=address,
                 restarts=self.restarts,
+                has_run=self.has_run,
                 has_store=has_store,
             )
         return self._params.seated(0, firsts[-1], addresses.interface_of(address), has_store)

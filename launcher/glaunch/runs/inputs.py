@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from glaunch.errors import GlaunchError, UsageError, reason
 
-_SIZE_LIMIT = 16 << 20
+SIZE_LIMIT = 16 << 20
 
 
 def read_inputs(paths: Sequence[str]) -> dict[str, bytes]:
@@ -15,12 +15,12 @@ def read_inputs(paths: Sequence[str]) -> dict[str, bytes]:
             raise UsageError(f"two files of --input are named {name}. Rename one.")
         try:
             with open(path, "rb") as file:
-                inputs[name] = file.read(_SIZE_LIMIT + 1)
+                inputs[name] = file.read(SIZE_LIMIT + 1)
         except OSError as error:
             raise UsageError(f"cannot read --input {path}: {reason(error)}. Name a file.") from None
-        if sum(map(len, inputs.values())) > _SIZE_LIMIT:
+        if sum(map(len, inputs.values())) > SIZE_LIMIT:
             raise UsageError(
-                f"with {path}, --input is over {_SIZE_LIMIT >> 20} MB. Ship large files with the code."
+                f"with {path}, --input is over {SIZE_LIMIT >> 20} MB. Ship large files with the code."
             )
     return inputs
 

@@ -4,7 +4,10 @@ import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any
+
+from glaunch.errors import GlaunchError
 
 
 class RunState(str, Enum):
@@ -67,6 +70,30 @@ class Outcome:
     def ok(self) -> bool:
         """Whether the job has ended, and ended well."""
         return self.status.has_ended and self.exit_code == 0
+
+    @cached_property
+    def results(self) -> list[Any]:
+        """What a function returned, by rank. If the job failed, it raises `GlaunchError` with the traceback."""
+        from glaunch.runs.results import results_of
+
+        if not self.ok:
+            why = (
+                self.traceback
+                or (self.cause or {}).get("message")
+                or f"glaunch show {self.run_id} says more."
+            )
+            where = f" on rank {self.failure.rank}" if self.failure else ""
+            raise GlaunchError(
+                f"run {self.run_id} has no results: its status is {self.status}{where}.\n{why}"
+            )
+        return results_of(self.run_id)
+
+    @property
+    def traceback(self) -> str | None:
+        """That of the rank on which a function raised."""
+        from glaunch.runs.results import traceback_of
+
+        return traceback_of(self.run_id, self.failure.rank) if self.failure else None
 
 
 def still_running(run_id: str, exit_code: int = 0) -> Outcome:

@@ -57,14 +57,14 @@ class Record:
             "name": job.name,
             "provider": job.on,
             "version": __version__,
-            "command": self._safe(command),
+            "command": self.safe(command),
             "cwd": os.getcwd(),
             "project": self.project,
             "launcher": {**liveness.this_machine(), "pid": os.getpid(), "locked": False},
             "started": time.time(),
             "ended": None,
-            "settings": self._safe(settings),
-            "plugin_settings": self._safe(plugin_settings),
+            "settings": self.safe(settings),
+            "plugin_settings": self.safe(plugin_settings),
             "facts": {},
             "log_folder": None,
             "attempts": [],
@@ -91,13 +91,24 @@ class Record:
                 self._warn(error)
 
     def remember(self, facts: Mapping[str, Any]) -> None:
-        self._document["facts"].update(self._safe(facts))
+        self._document["facts"].update(self.safe(facts))
         self._save()
 
     def set_state(self, state: RunState) -> None:
         if self._document.get("state") != state:
             self._document["state"] = state
             self._save()
+
+    def set_waiting(self, what: str | None) -> bool:
+        """What a run waits for before it starts. Gives whether that is news."""
+        if self._document.get("waiting") == what:
+            return False
+        self._document["waiting"] = what
+        self._save()
+        if what:
+            self.note_event("wait", f"waiting for {what}.")
+            self._save_status(RunState.PENDING)
+        return True
 
     def note_event(self, kind: str, message: str) -> None:
         if self.folder:
@@ -202,7 +213,7 @@ class Record:
         if self.folder and not self._document["is_remote"]:
             node_status.write_status(self.folder, state, max(self.attempts - 1, 0), os.uname().nodename)
 
-    def _safe(self, value: Any) -> Any:
+    def safe(self, value: Any) -> Any:
         return masked("", scrubbed(value, self.secrets), self._shown)
 
     def _create(self, here: NodeContext) -> None:

@@ -26,6 +26,7 @@ class Run:
 
     id: str
     name: str | None
+    group: str | None
     provider: str
     folder: str
     started: float
@@ -48,12 +49,14 @@ class Run:
             document = storage.read_document(f"{self.folder}/run.json")
         self._document = document
         self.name = document["name"]
+        self.group = document.get("settings", {}).get("group")
         self.provider = document["provider"]
         self.started = float(document["started"])
         self.facts = document["facts"]
         self.outcome = document["outcome"] and outcome_from(document["outcome"])
         self.is_attached = alive
         known = document.get("state") or (RunState.RUNNING if alive else RunState.LOST)
+        known = RunState.PENDING if alive and document.get("waiting") else known
         self.status = self.outcome.status if self.outcome else RunState(known)
 
     def set_status(self, status: RunState) -> None:
@@ -108,6 +111,16 @@ class Run:
 def stored(run: Run) -> Mapping[str, Any]:
     """The whole of `run.json`."""
     return run._document
+
+
+def waiting_for(run: Run) -> str | None:
+    """What keeps it, or one of its nodes, from starting."""
+    if run.status.has_ended:
+        return None
+    parts = (
+        (stored(run), *node_records.documents(run.folder)) if stored(run).get("is_remote") else (stored(run),)
+    )
+    return next((part["waiting"] for part in parts if part.get("waiting") and not part["outcome"]), None)
 
 
 def is_still_running(run: Run, pause: float) -> bool:

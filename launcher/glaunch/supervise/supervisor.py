@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from glaunch import messages
+from glaunch.config.resolve import default_accelerate_config
 from glaunch.diagnosis.probes import Probes
 from glaunch.errors import LAUNCHER_FAILED, reason
 from glaunch.output.relay import Relay, Stream
@@ -43,7 +44,7 @@ _STALLED_READER = 2.0
 
 
 def supervise(planner: Planner, plan: Plan, record: Record, on_started: Callable[[Plan], None]) -> Outcome:
-    """`on_started` gets the first attempt's plan once its workers run, for work that can wait until then."""
+    """`on_started` gets each attempt's plan once its workers run, for work that can wait until then."""
     job, rdzv = planner.job, planner.rdzv
     with suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
@@ -117,6 +118,7 @@ class _Supervisor:
             )
         self._probes = Probes(loop, self._job)
         self._probes.on_question = self._rendezvous.gather_snapshots
+        self._probes.on_accelerate = self._warn_of_accelerate
         record.listens_at(self._probes.name)
         self._monitoring = Monitoring(
             planner.context, record.folder, loop, self._probes, self._rendezvous, self._tell_finding
@@ -131,11 +133,11 @@ class _Supervisor:
         why = None
         decision = Decision("failed", LAUNCHER_FAILED)
         try:
-            decision = self._run_attempt(on_started)
+            decision = self._run_attempt(on_started, "start")
             while decision.should_restart:
                 self._routing.end_attempt()
                 self._loop.until(lambda: self._loop.is_ending, decision.delay)
-                decision = self._run_attempt(None)
+                decision = self._run_attempt(on_started, "restart")
         except GaveUpError:
             decision = self._ended_early()
             why = decision.text or None  # The others would give up too.
@@ -167,8 +169,9 @@ class _Supervisor:
             self._wait_for_output()
         return outcome
 
-    def _run_attempt(self, on_started: Callable[[Plan], None] | None) -> Decision:
+    def _run_attempt(self, on_started: Callable[[Plan], None], event: str) -> Decision:
         rendezvous, number = self._rendezvous, self._record.attempts
+        rendezvous.has_run |= number > 0
         rdzv = rendezvous.meet()
         self._loop.until(
             lambda: not self._reaper.is_preloading or self._loop.is_ending or rendezvous.abort_reason
@@ -178,7 +181,9 @@ class _Supervisor:
         assert rdzv.port is not None
         if rdzv.backend:
             self._plan = self._planner.corrected(self._plan, rdzv)
-        plan = for_attempt(self._plan, number, rendezvous.restarts, rdzv.port, self._routing.error_folder)
+        plan = for_attempt(
+            self._plan, number, rendezvous.restarts, rdzv.port, self._routing.error_folder, rendezvous.has_run
+        )
         fate = fate_of_leftovers(self._job, self._planner.context, os.environ)
         context = AttemptContext(
             self._loop,
@@ -200,11 +205,8 @@ class _Supervisor:
         try:
             attempt.start()
             self._record.attempt_started(started, plan, rdzv.port, attempt.pids, self._routing.log_folder)
-            if on_started:
-                on_started(plan)
-            self._tell(
-                "start" if on_started else "restart", f"{messages.counted(plan.world_size, 'rank')} started."
-            )
+            on_started(plan)
+            self._tell(event, f"{messages.counted(plan.world_size, 'rank')} started.")
             attempt.wait()
         except Exception:
             attempt.kill()
@@ -295,6 +297,14 @@ class _Supervisor:
         )
         if self._observers and is_speaker:
             self._observers.tell(kind, message, **more)
+
+    def _warn_of_accelerate(self) -> None:
+        self._probes.on_accelerate = lambda: None
+        if self._job.accelerate_config is None and (path := default_accelerate_config()):
+            messages.warn(
+                f"the script uses Accelerate, and runs without the settings in {path}. To apply them, give "
+                f"--accelerate-config {path}. To go without, give --accelerate-config none."
+            )
 
     def _tell_finding(self, finding: dict[str, Any]) -> None:
         self._tell("finding", finding["message"], finding=finding)

@@ -206,6 +206,11 @@ class AfterImport:
 line: "Line | None" = None
 
 
+def _tell_of_accelerate(_: "ModuleType") -> None:
+    if line and "ACCELERATE_MIXED_PRECISION" not in os.environ:
+        line.send("accelerate")
+
+
 def start() -> None:
     global line
     settings, profile = os.environ.pop("_GLAUNCH_PROBE", None), os.environ.pop("_GLAUNCH_PROFILE", None)
@@ -234,5 +239,7 @@ def start() -> None:
     if line or profile:
         AfterImport("torch", watch)
         AfterImport("torch_npu", lambda _: os.environ.setdefault("TORCH_HCCL_TRACE_BUFFER_SIZE", "2000"))
+
     if line:
+        AfterImport("accelerate", _tell_of_accelerate)
         AfterImport("pdb", lambda pdb: load("debugging").share_input(pdb, line))

@@ -1,4 +1,4 @@
-"""`glaunch.launch`.
+"""`glaunch.launch` and `glaunch.submit`.
 
 The launch runs in a child process. That is what leaves the caller's signal handlers, children, limits and
 threads alone, and lets any thread call it.
@@ -10,38 +10,67 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glaunch.errors import BAD_INPUT, GlaunchError, UsageError
 from glaunch.runs.outcome import Outcome, outcome_from
+
+if TYPE_CHECKING:
+    from glaunch.python_api.handle import RunHandle
 
 _CHILD = "import sys; sys.path[:] = sys.argv[2:]; from glaunch.cli.from_python import main; sys.exit(main())"
 
 
 def launch(
-    script: str | os.PathLike[str] | None = None,
+    script: str | os.PathLike[str] | Callable[..., object] | None = None,
     args: Sequence[object] = (),
     *,
+    kwargs: Mapping[str, object] | None = None,
     config: str | os.PathLike[str] | None = None,
     preset: str | None = None,
     **settings: Any,
 ) -> Outcome:
-    """Run a job as the `glaunch` command would, and return its outcome once it has ended.
+    """Run a script or a function as the `glaunch` command would, and return the outcome once the job has ended.
 
+    A function is called on every rank with `args` and `kwargs`, and the outcome has its `results`.
     `settings` are the keys of a config file, with `_` for `-`, and rank as flags do: `nproc_per_node=2`,
     `env={"A": "1"}`, `plugins={"NAME": {"KEY": 1}}`. A worker's failure is an outcome. Whatever keeps the
     job from starting raises `GlaunchError`. A `KeyboardInterrupt` stops the job before it is passed on.
     """
-    if callable(script):
-        raise UsageError(
-            "glaunch.launch takes a script's path, not a function. Call the function from a script."
-        )
-    given = {"script": script, "args": args or None, **settings}
+    if not callable(script):
+        if kwargs:
+            raise UsageError("kwargs= is for a function. Give a script its flags in args.")
+        return _in_child({"script": script, "args": args or None, **settings}, config, preset, None)
+    from glaunch.python_api.functions import packed
+    from glaunch.runs.results import forget_results
+
+    with packed(script, args, kwargs or {}) as function:
+        outcome = _in_child(settings, config, preset, function)
+    if outcome.ok and not settings.get("name"):
+        # Results that cannot be loaded stay, and asking for them says why.
+        with suppress(Exception):
+            forget_results(outcome.run_id, len(outcome.results))
+    return outcome
+
+
+def submit(
+    script: str | os.PathLike[str] | Callable[..., object] | None = None,
+    args: Sequence[object] = (),
+    **more: Any,
+) -> "RunHandle":
+    """As `launch`, but it returns once the job runs or waits. The job outlives this process."""
+    from glaunch.python_api.handle import RunHandle
+
+    return RunHandle(launch(script, args, **{**more, "detach": True}).run_id)
+
+
+def _in_child(given: Mapping[str, Any], config: object, preset: str | None, function: object) -> Outcome:
     sources = {
         "config": config,
         "preset": preset,
+        "function": function,
         "settings": {k: v for k, v in given.items() if v is not None},
     }
     request = json.dumps({**sources, "caller": os.getpid()}, default=_as_text).encode()

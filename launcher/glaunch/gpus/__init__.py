@@ -1,0 +1,1 @@
+"""`--gpus` and `--gpu-ids`: choosing idle devices, and sharing them out with no daemon."""

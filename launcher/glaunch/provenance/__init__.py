@@ -1,0 +1,1 @@
+"""Recording what a run is made of, and making it again."""

@@ -1,0 +1,114 @@
+"""`--accelerate-config`, beside the real `accelerate launch`."""
+
+import json
+import re
+from importlib.util import find_spec
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not find_spec("accelerate"), reason="Accelerate needs Python 3.11")
+
+# The shapes of Accelerate's own templates.
+CONFIGS = {
+    "single": "distributed_type: 'NO'\nmixed_precision: bf16\nnum_processes: 1\nuse_cpu: true\ndebug: true",
+    "multi_gpu": "distributed_type: MULTI_GPU\nnum_processes: 2\nmixed_precision: fp16\ngpu_ids: 1,3",
+    "multi_node": """distributed_type: MULTI_GPU\nnum_processes: 8\nnum_machines: 2\nmachine_rank: 1\nsame_network: true
+main_process_ip: 127.0.0.9\nmain_process_port: 9999\nmixed_precision: 'no'\nenable_cpu_affinity: true
+dynamo_config: {dynamo_backend: INDUCTOR, dynamo_mode: max-autotune, dynamo_use_dynamic: true}""",
+    "fsdp": """distributed_type: FSDP\nnum_processes: 2\nmixed_precision: bf16
+fsdp_config: {fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP, fsdp_backward_prefetch: BACKWARD_PRE,
+  fsdp_forward_prefetch: true, fsdp_state_dict_type: SHARDED_STATE_DICT, fsdp_transformer_layer_cls_to_wrap: Block}""",
+    "fsdp2": """distributed_type: FSDP\nnum_processes: 8\nmixed_precision: bf16
+fsdp_config: {fsdp_version: 2, fsdp_reshard_after_forward: false, activation_checkpointing: true}
+parallelism_config: {parallelism_config_dp_shard_size: 2, parallelism_config_cp_size: 2,
+  parallelism_config_sp_size: 2}""",
+    "deepspeed": """distributed_type: DEEPSPEED\nnum_processes: 2\nmixed_precision: bf16
+deepspeed_config: {zero_stage: 3, gradient_accumulation_steps: 4, gradient_clipping: 1.0, offload_param_device: cpu,
+  zero3_init_flag: true}""",
+    "deepspeed_file": "distributed_type: DEEPSPEED\nnum_processes: 4\n"
+    "deepspeed_config: {deepspeed_config_file: DS.json}",
+    "fp8": """distributed_type: MULTI_GPU\nnum_processes: 2\nmixed_precision: fp8
+fp8_config: {backend: TE, fp8_format: E4M3, margin: 1, override_linear_precision: [false, true, false]}""",
+}
+FLAGS = ["--num_processes", "4", "--mixed_precision=fp16", "--use_fsdp", "--fsdp_offload_params", "true"]
+# Its own code works everything out. Only the last step, which needs the devices, is replaced.
+REAL = """
+    import json, sys
+    import accelerate.commands.launch as command, accelerate.utils.launch as prepare
+    prepare.is_fp8_available, prepare.is_port_in_use = lambda: True, lambda port: False
+    prepare.get_torch_accelerator_backend = lambda **_: ("cuda", None)
+    def noting(variables):
+        return lambda args: found.append({**variables(args), "size": int(getattr(args, "nproc_per_node", 1))})
+    found = []
+    command.simple_launcher = noting(lambda args: prepare.prepare_simple_launcher_cmd_env(args)[1])
+    command.multi_gpu_launcher = noting(prepare.prepare_multi_gpu_env)
+    command.deepspeed_launcher = noting(lambda args: prepare.prepare_deepspeed_cmd_env(args)[1])
+    for line in json.load(open("lines.json")):
+        command.launch_command(command.launch_command_parser().parse_args(line))
+    print(json.dumps(found))
+"""
+STATE = """
+    from accelerate import Accelerator
+    state = Accelerator()
+    print(state.distributed_type.value, state.num_processes, state.mixed_precision)
+"""
+
+
+def theirs(variables):
+    return {
+        name: value
+        for name, value in variables.items()
+        if re.match("ACCELERATE_|FSDP_|PARALLELISM_|CUDA_VIS", name)
+    }
+
+
+def test_the_workers_get_what_accelerate_launch_would_give(project):
+    lines = [
+        ["--config_file", project.write(f"{name}.yaml", text), project.script()]
+        for name, text in CONFIGS.items()
+    ]
+    lines.append([*FLAGS, *lines[1]])
+    project.write("lines.json", json.dumps(lines))
+    for line, real in zip(lines, project.python(REAL).json, strict=True):
+        plan = project.plan(*line)
+        assert (theirs(plan["workers"][0]["env"]), len(plan["workers"])) == (theirs(real), real["size"]), line
+    worker = project.plan(*lines[2])["workers"][0]
+    assert (worker["rank"], worker["env"]["MASTER_ADDR"], worker["env"]["MASTER_PORT"]) == (
+        4,
+        "127.0.0.9",
+        "9999",
+    )
+
+
+def test_a_default_config_is_never_passed_over_in_silence(project):
+    config = "distributed_type: MULTI_CPU\nuse_cpu: true\nmixed_precision: bf16\nnum_processes: 2"
+    path = project.write("hf/accelerate/default_config.yaml", config)
+    project.write("state.py", STATE)
+    project.env["HF_HOME"] = str(project.path / "hf")
+    assert project.run("--accelerate-config", path, "state.py").lines == ["MULTI_CPU 2 bf16"] * 2
+    project.write("fake/accelerate.py")
+    project.write("fake/train.py", "import accelerate")
+    assert project.run("--nproc-per-node", 2, "fake/train.py").err.count("runs without the settings in") == 1
+    assert project.run("--accelerate-config", "none", "fake/train.py").err == ""
+    assert project.run(project.script()).err == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--include", "localhost:0"], "--gpu-ids 0,1"),
+        (["--no_local_rank"], "Drop it"),
+        (["--num_processes", "3", "--num_machines", "2"], "do not divide"),
+        (["--mixed_precision", "fp4"], "mixed_precision cannot be 'fp4'"),
+        (["--accelerate-config", "bad.yaml"], "bad.yaml, line 2: not valid YAML"),
+        (["--accelerate-config", "train.py"], "train.py"),
+    ],
+)
+def test_refusals(project, words, message):
+    project.write("bad.yaml", "num_processes: 2\n  mixed_precision: no")
+    assert project.run(*words, project.script()).is_one_message(2, message)
+
+
+def test_deepspeeds_flags(project):
+    plan = project.plan("--num_gpus", 2, "--num_nodes", 3, "--master_addr", "127.0.0.9", project.script())
+    assert (plan["world_size"], len(plan["workers"])) == (6, 2)

@@ -1,0 +1,163 @@
+"""`--gpus`, `--gpu-ids` and `--after`, with the real pynvml on a stand-in for the driver."""
+
+import random
+import signal
+
+import pytest
+
+from fake_gpus import fake_gpus
+from glaunch import Device, Host
+from glaunch.config.job import Job
+from glaunch.gpus.choice import GpuRequest
+from support.project import wait_for
+
+HOLDING = """
+    mark(f"{sys.argv[1]}.on.{os.environ['CUDA_VISIBLE_DEVICES']}")
+    await_mark(f"{sys.argv[1]}.go")
+"""
+
+
+@pytest.fixture
+def project(project):
+    project.env |= fake_gpus(project.path / "gpus", 4)
+    return project
+
+
+def hold(project, name, *flags):
+    assert project.run("--detach", "--name", name, *flags, project.script(HOLDING), name).code == 0
+
+
+@pytest.mark.parametrize(
+    ("marks", "variables", "flags", "expected"),
+    [
+        ([], {}, ["--gpus", 2], "0,1 2"),
+        (["busy0", "full2"], {}, ["--gpus", 2], "1,3 2"),
+        (["gone0"], {}, ["--gpus", 1, "--nproc-per-node", 3], "1 3"),
+        (["busy3"], {"CUDA_VISIBLE_DEVICES": "3,2"}, ["--gpus", 1], "2 1"),
+        ([], {"CUDA_VISIBLE_DEVICES": "GPU-fake-2"}, ["--gpus", 1], "GPU-fake-2 1"),
+        ([], {}, ["--gpu-ids", "3,1"], "3,1 2"),
+    ],
+)
+def test_it_takes_idle_visible_devices(project, marks, variables, flags, expected):
+    for name in marks:
+        project.write(f"gpus/{name}")
+    result = project.run(*flags, project.script("show('CUDA_VISIBLE_DEVICES', 'WORLD_SIZE')"), env=variables)
+    assert set(result.lines) == {expected}, result
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "words"),
+    [
+        (["--gpus", 5], {}, "this machine shows 4 GPUs"),
+        (["--gpu-ids", 0], {"CUDA_VISIBLE_DEVICES": "1"}, "CUDA_VISIBLE_DEVICES=1 shows 1 GPU"),
+        (["--gpus", 1, "--gpu-ids", 0], {}, "Drop one"),
+        (["--gpus", 1, "--exec"], {}, "--exec"),
+        (["--on", "slurm", "--gpu-ids", 0], {}, "Give --gpus N"),
+        (["--after", "nothing"], {}, "no runs"),
+    ],
+)
+def test_refusals(project, flags, variables, words):
+    assert project.run(*flags, project.script(), env=variables).is_one_message(2, words)
+
+
+def test_devices_that_lie_together_are_preferred():
+    gpus = [
+        Device(f"0000:0{n}:00.0", "nvidia", n // 4, (), (f"root{n // 4}", f"switch{n // 2}"), n)
+        for n in range(8)
+    ]
+    host = Host((0,), ((0,),), {}, accelerators=tuple(gpus))
+    request = GpuRequest(Job(gpus=2, machine="given"), host, {})
+    assert [gpu.entry for gpu in request.choose([request.pool[n] for n in (1, 2, 4, 6, 7)])] == ["6", "7"]
+    single = GpuRequest(Job(gpus=1, machine="given"), host, {})
+    assert single.choose([*single.pool[:4], single.pool[-1]]) == [single.pool[-1]]
+
+
+def test_for_a_scheduler_it_is_the_request(project):
+    project.write("glaunch.toml", '[plugins.slurm]\ngpus = "a100:8"')
+    request = str(project.plan("--on", "slurm", "--gpus", 2, project.script())["request"])
+    assert "--gpus-per-node=a100:2" in request
+
+
+def test_a_large_job_is_not_starved_and_a_killed_one_frees_its_claim(project):
+    hold(project, "first", "--gpus", 3)
+    hold(project, "large", "--gpus", 4)
+    hold(project, "small", "--gpus", 1)
+    listed = project.run("runs", "--status", "pending", "--json").json["runs"]
+    assert [(run["name"], run["waiting_for"]) for run in listed] == [
+        ("small", "1 idle GPU, behind earlier jobs"),
+        ("large", "4 idle GPUs"),
+    ]
+    project.await_marks("first.on.0,1,2")
+    [launcher] = [one for one in project.processes() if one.pid == project.show("first")["pid"]]
+    launcher.kill()
+    project.await_marks("large.on.0,1,2,3")
+    assert project.show("small")["status"] == "pending"
+    for name in ("large", "small"):
+        project.write(f"{name}.go")
+    assert project.run("wait", "large", "small").code == 0
+
+
+def test_a_suspended_or_stopped_job_lets_the_others_pass(project):
+    project.write("gpus/busy0")
+    hold(project, "stopped", "--gpus", 4)
+    hold(project, "suspended", "--gpus", 4)
+    [launcher] = [one for one in project.processes() if one.pid == project.show("suspended")["pid"]]
+    launcher.send_signal(signal.SIGSTOP)
+    hold(project, "small", "--gpus", 1)
+    assert project.run("stop", "stopped").out.endswith(" stopped\n")
+    project.await_marks("small.on.1")
+    assert project.run("stop", "suspended", "small").code == 0
+    assert project.show("suspended")["attempts"] == []
+
+
+def test_of_fifty_racing_launchers_no_two_get_one_device(project):
+    project.write(
+        "use.sh",
+        """
+        devices=$(echo "$CUDA_VISIBLE_DEVICES" | tr , ' ')
+        for device in $devices; do mkdir "in-use-$device" || exit 1; done
+        sleep 0.1
+        for device in $devices; do rmdir "in-use-$device"; done
+        """,
+    )
+    sizes = random.Random(1).choices([1, 1, 2, 3, 4], k=50)
+    launchers = [
+        project.start(
+            "--gpus", size, "--nproc-per-node", 1, "use.sh", env={"GLAUNCH_HOME": f"{project.state}{n % 3}"}
+        )
+        for n, size in enumerate(sizes)
+    ]
+    assert [project.finish(launcher).code for launcher in launchers] == [0] * 50
+
+
+@pytest.mark.parametrize("code", [0, 3])
+def test_after_waits_for_a_success(project, code):
+    first = project.run(
+        "--detach", project.script(f"await_mark('go'); sys.exit({code})", "first.py")
+    ).out.strip()
+    project.run("--detach", "--name", "next", "--after", "last", project.script("mark('ran')"))
+    assert (project.show("next")["status"], project.show("next")["waiting_for"]) == (
+        "pending",
+        f"run {first}",
+    )
+    assert project.run("wait", "next", "--timeout", "0.1").code == 124
+    project.script("mark('ran'); mark('edited')")
+    project.write("go")
+    assert project.run("wait", first, "next").code == code
+    assert project.run("wait", "next").code == (125 if code else 0)
+    assert project.has("ran") == (not code)
+    said = " ".join(event["message"] for event in project.show("next")["events"])
+    assert ("runs edited code: train.py" in said) == (not code)
+
+
+def test_a_group_is_listed_stopped_and_removed_together(project):
+    for name in "abc":
+        hold(project, name, "--gpus", 3, "--group", "sweep")
+    assert project.run("--no-python", "true").code == 0
+    wait_for(lambda: project.show("a")["attempts"])
+    assert len(project.run("runs", "--group", "sw*", "--json").json["runs"]) == 3
+    assert [run["status"] for run in project.run("stop", "--group", "sweep", "--json").json["runs"]] == [
+        "stopped"
+    ] * 3
+    assert [bool(project.show(name)["attempts"]) for name in "abc"] == [True, False, False]
+    assert len(project.run("rm", "--group", "sweep", "--json").json["removed"]) == 3

@@ -1,0 +1,164 @@
+"""`glaunch.launch` and `glaunch.submit` with functions, from scripts, from a Jupyter kernel and from Hydra."""
+
+import json
+import sys
+import textwrap
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+from support.project import DEADLINE, find_python, wait_for
+
+
+def test_a_closure_gives_its_results_by_rank(project):
+    project.write("helper.py", "def double(x): return 2 * x")
+    result = project.python("""
+        import json, os, glaunch, helper
+        def outer(base):
+            return lambda x, *, y: helper.double(base + x + y) + int(os.environ["RANK"])
+        outcome = glaunch.launch(outer(10), [1], kwargs={"y": 4}, nproc_per_node=3)
+        print(json.dumps(outcome.results))
+    """)
+    assert result.json == [30, 31, 32]
+    assert project.show()["spared"] is None
+    assert project.run("rerun", "last").code == 0
+
+
+def test_tensors_and_collectives(project):
+    result = project.python("""
+        import glaunch, torch, torch.distributed as dist
+        def train(start):
+            dist.init_process_group("gloo")
+            total = start + dist.get_rank()
+            dist.all_reduce(total)
+            dist.destroy_process_group()
+            return {"total": total, "odd": torch.ones(2, 3, dtype=torch.bfloat16).T, "model": torch.nn.Linear(2, 2)}
+        first, _ = glaunch.launch(train, [torch.ones(2)], nproc_per_node=2).results
+        print(first["total"].tolist(), first["odd"].shape, first["odd"].sum().item(), type(first["model"].weight))
+    """)
+    assert result.out == "[3.0, 3.0] torch.Size([3, 2]) 6.0 <class 'torch.nn.parameter.Parameter'>\n", result
+
+
+def test_a_failure_carries_the_ranks_own_traceback(project):
+    project.write(
+        "main.py",
+        """
+        import os, time, glaunch
+        def train():
+            time.sleep(600) if os.environ["RANK"] == "0" else {}["missing"]
+        outcome = glaunch.launch(train, nproc_per_node=2)
+        print(outcome.failure.rank, outcome.cause["file"].endswith("main.py"), outcome.cause["line"])
+        try:
+            outcome.results
+        except glaunch.GlaunchError as error:
+            print(error)
+        """,
+    )
+    result = project.run("main.py", program=(sys.executable,))
+    assert result.out.startswith("1 True 4\n"), result
+    assert all(words in result.out for words in ("on rank 1", "line 4, in train", "KeyError: 'missing'"))
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        ("print, [1, threading.Lock()]", "args[1] cannot be sent"),
+        ("lambda: lock", "the variable lock, which the function uses, cannot be sent"),
+        ("print, kwargs={'data': bytes(20 << 20)}", "the argument data makes the call larger"),
+        ("print, python=OTHER", "the function is from Python 3."),
+    ],
+)
+def test_what_cannot_work_is_named_before_anything_starts(project, call, words):
+    other = find_python("3.8") if "OTHER" in call else None
+    result = project.python(f"""
+        import threading, glaunch
+        lock, OTHER = threading.Lock(), {str(other)!r}
+        try:
+            glaunch.launch({call})
+        except glaunch.UsageError as error:
+            print(error)
+    """)
+    assert (words in result.out, project.state.exists()) == (True, False), result
+
+
+def test_submitted_runs_can_be_listed_read_and_stopped(project):
+    result = project.python("""
+        import time, glaunch
+        def square(x):
+            print("working on", x)
+            return x * x
+        grid = [glaunch.submit(square, [x], group="grid", name=f"x{x}") for x in (2, 3)]
+        endless = glaunch.submit(time.sleep, [600])
+        print([run.results for run in grid], glaunch.get_run("x3").logs().strip(), endless.status)
+        try:
+            endless.wait(0.1)
+        except TimeoutError:
+            endless.stop()
+        print(endless.wait().status, [run.name for run in glaunch.list_runs(group="grid", status="succeeded")])
+        print(isinstance(endless, glaunch.Run))
+    """)
+    assert result.out.splitlines() == ["[[4], [9]] working on 3 running", "stopped ['x3', 'x2']", "True"], (
+        result
+    )
+
+
+def test_in_a_jupyter_kernel(project):
+    manager, client = start_new_kernel(cwd=str(project.path), env=project.env, startup_timeout=DEADLINE)
+
+    def reply(code):
+        return client.execute(
+            textwrap.dedent(code), user_expressions={"it": "it"}, reply=True, timeout=DEADLINE
+        )["content"]
+
+    try:
+        reply("import os, time, glaunch\ndef train(x):\n    return 6 // x + int(os.environ['RANK'])")
+        done = reply("it = glaunch.launch(train, [2], nproc_per_node=2).results")
+        assert done["user_expressions"]["it"]["data"]["text/plain"] == "[3, 4]"
+        assert "return 6 // x" in reply("glaunch.launch(train, [0]).results")["evalue"]
+        client.execute("glaunch.launch(lambda: (open('began', 'w'), time.sleep(600)), nproc_per_node=2)")
+        project.await_marks("began")
+        manager.interrupt_kernel()
+        assert client.get_shell_msg(timeout=DEADLINE)["content"]["ename"] == "KeyboardInterrupt"
+        assert project.show()["status"] == "stopped"
+        wait_for(lambda: len(project.processes()) == 1)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+APP = """
+    import os, hydra
+
+    @hydra.main(version_base=None, config_path=".", config_name="config")
+    def train(config):
+        open(f"lr{config.lr}.rank{os.environ['RANK']}", "w").close()
+        return 6 // config.lr
+
+    if __name__ == "__main__":
+        train()
+"""
+
+
+def test_a_hydra_sweep(project):
+    project.write("app.py", APP)
+    project.write("config.yaml", "lr: 1")
+    sweep = (
+        "app.py",
+        "-m",
+        "hydra/launcher=glaunch",
+        "hydra.launcher.nproc_per_node=2",
+        "hydra.launcher.group=lr",
+    )
+    result = project.run(*sweep, "lr=2,0,3", program=(sys.executable,))
+    assert (result.code, "ZeroDivisionError" in result.err) == (1, True), result
+    assert project.has(*(f"lr{lr}.rank{rank}" for lr in (2, 3) for rank in (0, 1)))
+    listed = project.run("runs", "--group", "lr", "--json").json["runs"]
+    assert [(run["name"], run["status"]) for run in listed] == [
+        ("lr/2", "succeeded"),
+        ("lr/1", "failed"),
+        ("lr/0", "succeeded"),
+    ]
+    values = project.python(
+        "import glaunch; print([done.return_value for done in glaunch.get_run('lr/2').results])"
+    )
+    assert json.loads(values.out) == [2, 2]
