@@ -14,6 +14,8 @@ nav:
       - running.md
       - config.md
       - runs.md
+      - sweeps.md
+      - python.md
       - placement.md
       - layouts.md
       - frameworks.md
@@ -21,6 +23,7 @@ nav:
       - doctor.md
       - failures.md
       - hangs.md
+      - spares.md
       - slow.md
       - analysis.md
   - How to run elsewhere:

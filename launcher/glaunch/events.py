@@ -10,7 +10,7 @@ from glaunch.runs.outcome import Outcome
 @dataclass(frozen=True, kw_only=True)
 class Event:
     kind: str
-    """`start`, `failure`, `hang`, `restart`, `finding` or `end`. Later releases may add others."""
+    """`start`, `failure`, `hang`, `restart`, `finding`, `evict`, `return` or `end`. Later releases may add others."""
     run_id: str
     name: str | None
     host: str

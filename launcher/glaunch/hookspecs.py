@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from glaunch.events import Event
     from glaunch.placement.api import Affinity, Topology
     from glaunch.plan.model import Worker
-    from glaunch.provider import Provider
+    from glaunch.provider import Check, Provider
 
 hookspec = pluggy.HookspecMarker("glaunch")
 hookimpl = pluggy.HookimplMarker("glaunch")
@@ -235,5 +235,24 @@ def glaunch_event(event: Event, settings: Any) -> None:
     def glaunch_event(event):
         with open("events.log", "a") as log:
             print(event.kind, event.message, file=log)
+    ```
+    """
+
+
+@hookspec
+def glaunch_health_check(job: Job, settings: Any) -> Check | Iterable[Check] | None:
+    """Say whether this node is fit for an attempt. A check with the status `problem` keeps the node out.
+
+    It is called in a thread, before each attempt of a job that has spares or is elastic, and by `glaunch doctor`.
+
+    ```python
+    import shutil
+
+    import glaunch
+
+    @glaunch.hookimpl
+    def glaunch_health_check():
+        if shutil.disk_usage("/tmp").free < 1 << 20:
+            return glaunch.Check("scratch", "problem", "/tmp is full")
     ```
     """

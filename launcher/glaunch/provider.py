@@ -147,6 +147,8 @@ class Provider(ABC):
     name: str
     is_free: bool = False
     """Whether a short job costs nothing, so that `glaunch doctor` may submit one without being told to."""
+    takes_spares: bool = False
+    """Whether it gets `Job.node_range` nodes, and lets the others go on when one of them ends."""
 
     @abstractmethod
     def prepare(self, launch: Launch) -> Request:

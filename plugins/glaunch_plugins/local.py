@@ -7,13 +7,14 @@ import glaunch
 
 class LocalProvider(glaunch.Provider):
     name = "local"
+    takes_spares = True
 
     def prepare(self, launch: glaunch.Launch) -> glaunch.Request:
         cluster = launch.cluster
         if not (cluster and cluster.spread):
             return glaunch.Request(plan=launch.plan_here())
         launch.check_script()
-        nodes = launch.job.nnodes[1] if "nnodes" in launch.given else cluster.nodes
+        nodes = launch.job.node_range[1] if "nnodes" in launch.given else cluster.nodes
         command = [*cluster.spread(nodes), sys.executable, "-m", "glaunch", "--run-order", "-"]
         glaunch.note(
             f"detected {cluster.name}: the job runs on {nodes} of its nodes. --standalone turns detection off."

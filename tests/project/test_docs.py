@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 import tomli
 
+from fake_gpus import fake_gpus
 from glaunch import hookspecs
 from glaunch.registry.registry import HOOKS
 from support.project import BIN, ROOT
@@ -44,6 +45,8 @@ def test_examples_run(project, page):
     project.write("train.py", TRAIN)
     (project.path / "examples").symlink_to(ROOT / "examples")
     project.env["PATH"] = f"{BIN}:{project.env['PATH']}"
+    if page.name == "sweeps.md":
+        project.env |= fake_gpus(project.base / "gpus", 2)
     for marker, name, language, code in examples(page):
         if marker == "file":
             project.write(name, code)

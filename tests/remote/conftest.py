@@ -22,8 +22,8 @@ class Client:
         self.project, self.hosts = project, hosts
         project.write("glaunch.toml", f'[plugins.ssh]\nconfig = "{hosts.ssh_config}"')
 
-    def start(self, *words, **options):
-        return self.project.start(*words, program=self.hosts.on("c", GLAUNCH), **options)
+    def start(self, *words, program=(GLAUNCH,), **options):
+        return self.project.start(*words, program=self.hosts.on("c", *program), **options)
 
     def run(self, *words, **options):
         return self.project.finish(self.start(*words, **options))

@@ -6,10 +6,12 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 
+from fake_gpus import fake_gpus
 from support.project import AWKWARD, ROOT, find_python, wait_for
 from support.watching import watch_and_profile
 
@@ -276,3 +278,37 @@ def test_ctrl_c_between_starting_and_following_stops_even_a_detached_job(project
 
 def test_a_job_is_watched_and_profiled(project, client):
     watch_and_profile(project, client, *BOTH)
+
+
+def test_a_spare_replaces_node_0_and_its_results_keep_their_names(project, client):
+    script = project.script("""
+        open("model", "w").write(os.uname().nodename)
+        os.makedirs(artifacts := os.environ["GLAUNCH_ARTIFACTS_DIR"], exist_ok=True)
+        open(artifacts + "/score", "w").write(os.uname().nodename)
+        print("on", os.uname().nodename)
+        sys.exit(os.uname().nodename == "nodea")
+    """)
+    result = client.run(*BOTH, "--spares", 1, script)
+    assert (result.code, result.lines) == (0, ["on nodea", "on nodea", "on nodeb"]), result
+    run = project.show()
+    assert [attempt["workers"][0]["host"] for attempt in run["attempts"]] == ["nodea", "nodea", "nodeb"]
+    assert [(project.path / "model").read_text(), Path(run["folder"], "artifacts/0/score").read_text()] == [
+        "nodeb"
+    ] * 2
+
+
+def test_a_function_waits_for_a_hosts_gpu_and_its_result_comes_home(project, client):
+    variables = fake_gpus(project.path / "gpus", 1)
+    project.write(".gitignore", "gpus")
+    project.write("gpus/busy0")
+    setup = "export " + " ".join(map("=".join, variables.items()))
+    code = f"""
+        import os, glaunch
+        plugins = {{"ssh": {{"setup": {setup!r}}}}}
+        run = glaunch.submit(lambda: os.uname().nodename, hosts="nodeb", gpus=1, plugins=plugins)
+        print(run.status)
+        os.unlink("gpus/busy0")
+        print(run.results)
+    """
+    result = client.run(project.write("main.py", code), program=(sys.executable,))
+    assert result.out.splitlines() == ["pending", "['nodeb']"], result

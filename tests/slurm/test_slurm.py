@@ -277,3 +277,20 @@ def test_the_dry_run_prints_the_script(project):
 
 def test_a_job_is_watched_and_profiled(project, login):
     watch_and_profile(project, login, *TWO)
+
+
+def test_a_spare_takes_over_when_a_nodes_glaunch_dies(project, login):
+    project.script("mark(os.uname().nodename); await_mark('go'); print('done on', os.uname().nodename)")
+    job = login.start("--on", "slurm", "--spares", 1, "train.py")
+    project.await_marks("nodea")
+    wait_for(lambda: any(event["kind"] == "spare" for event in project.show()["events"]))
+    [launcher] = [
+        one
+        for one in login.hosts.processes("a")
+        if "--run-order" in one.cmdline() and one.name() != "srun" and one.parent().name() == "slurmstepd"
+    ]
+    launcher.kill()
+    project.await_marks("nodeb")
+    project.write("go")
+    result = project.finish(job)
+    assert (result.code, result.out) == (0, "done on nodeb\n"), result

@@ -1,8 +1,9 @@
 """`glaunch show`."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import pairwise
 from typing import Any
 
 import click
@@ -57,12 +58,15 @@ def show(reference: str, as_json: bool) -> None:
         print(f"\n{printable(finding['message'])}\n  {printable(finding['advice'])}")
     if document["attempts"]:
         print()
-        print_table(("ATTEMPT", "STARTED", "TOOK", "CAUSE"), map(_attempt_row, document["attempts"]))
+        _print_attempts(document["attempts"])
         print()
         workers = document["attempts"][-1]["workers"]
         more = ["host"] if any("host" in worker for worker in workers) else []
         rows = [(w["rank"], *(w[key] for key in more), w["pid"], _how_ended(w)) for w in workers]
         print_table(("RANK", *map(str.upper, more), "PID", "ENDED"), rows)
+    if changes := [event for event in document["events"] if event["kind"] in ("evict", "return", "edited")]:
+        print()
+        print_table(("ATTEMPT", "EVENT"), [(event["attempt"], event["message"]) for event in changes])
     if stacks := (document["cause"] or {}).get("stacks"):
         print()
         print_stacks(stacks)
@@ -106,6 +110,20 @@ def _world_size(run: Mapping[str, Any]) -> object:
 
 def _spelt(fact: object) -> object:
     return " ".join(map(str, fact)) or None if isinstance(fact, list) else fact
+
+
+def _print_attempts(attempts: Sequence[Mapping[str, Any]]) -> None:
+    """`DOWN` is the time from an attempt's end until the next one's workers started."""
+    rows = list(map(_attempt_row, attempts))
+    if len(attempts) == 1:
+        print_table(("ATTEMPT", "STARTED", "TOOK", "CAUSE"), rows)
+        return
+    gaps = [
+        one["ended"] and format_duration(max(after["started"] - one["ended"], 0))
+        for one, after in pairwise(attempts)
+    ]
+    rows = [(*row[:3], gap, row[3]) for row, gap in zip(rows, [*gaps, None], strict=True)]
+    print_table(("ATTEMPT", "STARTED", "TOOK", "DOWN", "CAUSE"), rows)
 
 
 def _attempt_row(attempt: Mapping[str, Any]) -> tuple[object, ...]:

@@ -84,6 +84,8 @@ class Job:
         "local", word, "PROVIDER", "Where to run: local, ssh, slurm, k8s, autodl, aihc.", NODES)
     nnodes: tuple[int, int] = setting(
         (1, 1), worker_values.node_range, "N", "The number of nodes, or MIN:MAX.", NODES, since=TORCHRUN)
+    spares: int = setting(
+        0, between(0, 1024), "N", "So many more nodes wait, to take the place of one that fails.", NODES, since=6)
     node_rank: int = setting(
         0, between(0, worker_values.MAX_NODES - 1), "N", "This node's index, from 0.", NODES, since=TORCHRUN)
     master_addr: str | None = setting(
@@ -179,8 +181,14 @@ class Job:
         0, between(0, 2**31), "N", "Give up when one exception comes N times in a row, each within a minute; 0 never.",
         STOPPING, since=3)
     preload: tuple[str, ...] = setting(
-        (), values.modules, "MODULES", "Import these once, for fast restarts.", STOPPING, since=3,
-        repeats=True)
+        (), values.modules, "MODULES", "Import these once, for fast restarts; or none. If not given, they are learned.",
+        STOPPING, since=3, repeats=True)
+    evict_slow: bool = setting(
+        False, switch, "", "Give a spare the place of a node that stays slow.", STOPPING, since=6)
+    health_command: tuple[str, ...] = setting(
+        (), values.arguments, "COMMAND", "A node joins an attempt only if this succeeds there.", STOPPING, since=6)
+    health_timeout: float = setting(
+        60.0, values.positive_duration, "TIME", "How long a node's health checks may take.", STOPPING, since=6)
     hang_timeout: float | None = setting(
         None, optional(values.positive_duration), "TIME",
         "Stop or restart the job if no rank makes progress for TIME, and name the stuck rank.", STOPPING, since=3)
@@ -254,6 +262,11 @@ class Job:
     plugin: tuple[str, ...] = setting(
         (), values.one_or_many, "PLUGIN", "Load a module or file; no:NAME turns a plugin off. Repeatable.",
         SETTINGS, short="-p", repeats=True)
+
+    @property
+    def node_range(self) -> tuple[int, int]:
+        """The fewest and the most nodes for a provider to get, spares included."""
+        return self.nnodes[0] + self.spares, self.nnodes[1] + self.spares
 
 
 # torchrun's flags that mean nothing here. Their help is the reason, which the user is told.

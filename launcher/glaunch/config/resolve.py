@@ -13,6 +13,7 @@ from glaunch.errors import suggestion
 # These describe one particular script, so they do not carry over to another.
 _ABOUT_THE_SCRIPT = ("args", "module", "no_python", "run_path")
 NO_ACCELERATE_CONFIG = "none"
+_RESTARTS_FOR_A_SPARE = 3
 
 
 class Resolved(NamedTuple):
@@ -50,6 +51,8 @@ def complete(layers: list[Layer], extra_args: Sequence[str] = ()) -> tuple[Job, 
         is_flag = bool(layers[0].settings.keys() & {"gpus", "gpu_ids"})
         if is_flag or "nproc_per_node" not in merged.settings:
             below.append(Layer.of("--gpus", {"nproc_per_node": count}))
+    if job.spares and "max_restarts" not in merged.settings:
+        below.append(Layer.of("--spares", {"max_restarts": _RESTARTS_FOR_A_SPARE * (job.spares + 1)}))
     if job.env_file:
         from glaunch.config.env_file import env_file_layer
 

@@ -57,8 +57,9 @@ class Probes:
         """Gets the connection of a worker that offers to fork the store, while one is wanted."""
         self.on_snapshot: list[Callable[[], None]] = []
         self.on_measured: Callable[[int, Probe, str], None] = lambda rank, probe, report: None
-        self.on_accelerate: Callable[[], None] = lambda: None
-        """A worker has imported Accelerate, and was given none of its settings."""
+        self.listeners: dict[str, Callable[[str], None]] = {}
+        """For further kinds of message."""
+        self.learns = self.restart_follows = False
         self.name: str | None = None
         self._listener = socket.socket(socket.AF_UNIX)
         with suppress(OSError):
@@ -76,6 +77,9 @@ class Probes:
         return {
             "PYTHONPATH": with_startup_folder(worker.env if "PYTHONPATH" in worker.env else os.environ),
             "_GLAUNCH_PROBE": f"{self.name} {worker.rank} {self.interval} {DUMP_SIGNAL} {role}",
+            # One worker's imports stand for all.
+            "_GLAUNCH_RESTART": "learn " * (self.learns and not worker.local_rank)
+            + "follows" * self.restart_follows,
         }
 
     def catch_up(self) -> None:
@@ -172,8 +176,8 @@ class Probes:
             probe.exceptions = json.loads(content or "[]")
             probe.cleaning_since = time.monotonic() if probe.exceptions else None
             self._loop.after(CLEAN_UP_TIMEOUT, lambda: None)  # So that the supervisor looks again then.
-        elif kind == "accelerate":
-            self.on_accelerate()
+        elif kind in self.listeners:
+            self.listeners[kind](content)
         elif kind == "calls":
             probe.calls = json.loads(content)
         elif kind == "snapshot":

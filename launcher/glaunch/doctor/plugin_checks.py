@@ -1,12 +1,16 @@
 """Loading every plugin, also those that this job would not."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
+from glaunch import messages
 from glaunch.config.resolve import Resolved
 from glaunch.errors import GlaunchError
 from glaunch.messages import counted
+from glaunch.plan.model import Plan
 from glaunch.provider import Check
 from glaunch.registry.registry import Registry
+from glaunch.supervise.health import HealthChecks
 
 
 def plugin_checks(resolved: Resolved) -> Iterator[Check]:
@@ -25,3 +29,13 @@ def plugin_checks(resolved: Resolved) -> Iterator[Check]:
             found.append(Check("plugins", "warning", str(error)))
     names = {source.name for source in registry.enabled}
     yield from dict.fromkeys(found) or [Check("plugins", "ok", f"{counted(len(names), 'plugin')} loaded")]
+
+
+def health_checks(resolved: Resolved, plan: Plan | None) -> Iterator[Check]:
+    """Those that a node with spares runs before each attempt."""
+    devices = [worker.device for worker in plan.workers if worker.device] if plan else []
+    found: list[Check] = []
+    with suppress(GlaunchError), messages.routed_to(lambda text: None):  # The plugins' check has told of it.
+        (registry := Registry(resolved.job.plugin, resolved.merged.plugins)).load_general()
+        found += HealthChecks(resolved.job, registry, devices)
+    yield from found

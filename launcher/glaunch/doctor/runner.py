@@ -9,7 +9,7 @@ from glaunch import messages
 from glaunch.config.job import Job
 from glaunch.config.resolve import Resolved
 from glaunch.doctor import worker
-from glaunch.doctor.plugin_checks import plugin_checks
+from glaunch.doctor.plugin_checks import health_checks, plugin_checks
 from glaunch.doctor.report import Report
 from glaunch.doctor.trial_launch import TrialLaunch
 from glaunch.doctor.variable_checks import shell_checks
@@ -38,6 +38,8 @@ def examine(resolved: Resolved, *, submits: bool | None) -> tuple[Report, TrialL
             report.add([excuse])
         else:
             _run_trial(report, launch.trial())
+    if launch.is_here and not resolved.job.machine:
+        report.add(health_checks(resolved, plan))
     if launch.is_here and not report.nodes:
         _look_here(report, launch)
     report.judge_nodes(nodes)

@@ -24,6 +24,14 @@ def check_job(resolved: Resolved) -> None:
             # What does not look like a variable's name may be the secret itself.
             shown = name if name.isupper() and "_" in name else f"number {position}"
             raise UsageError(f"--secret {shown}: no such variable is set. Export it, and give only its name.")
+    if job.spares and (
+        job.nnodes[0] < job.nnodes[1] or job.rdzv_backend != "static" or job.standalone or job.exec
+    ):
+        raise UsageError(
+            "--spares needs a fixed --nnodes and static rendezvous, and neither --standalone nor --exec."
+        )
+    if job.evict_slow and not job.spares:
+        raise UsageError("--evict-slow needs a node to take over. Add --spares 1.")
     if job.gpus and job.gpu_ids:
         raise UsageError("--gpus picks devices, and --gpu-ids names them. Drop one of the two.")
     if job.exec and (job.gpus or job.gpu_ids or job.after):

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from glaunch.config.resolve import Resolved
-from glaunch.errors import GlaunchError, reason
+from glaunch.errors import GlaunchError, UsageError, reason
 from glaunch.launching.checks import check_job, request_gpus
 from glaunch.placement.node import this_host
 from glaunch.plan import preflight
@@ -70,6 +70,8 @@ class LaunchContext:
             self.registry.load_general()
         self.provider: Provider
         self.provider, self.owner = self.registry.named("provider", self.job.on, Provider)
+        if self.job.spares and not self.provider.takes_spares:
+            raise UsageError(f"--on {self.job.on} cannot hold spare nodes. Drop --spares.")
 
     @cached_property
     def cluster(self) -> "Cluster | None":

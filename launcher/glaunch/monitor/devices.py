@@ -70,6 +70,31 @@ def nvml_devices() -> tuple[Device, ...]:
     return tuple(found)
 
 
+def fault_of(device: Device) -> str | None:
+    """Completes "the GPU ...". Only NVIDIA's driver is asked."""
+    if device.kind != "nvidia" or not (nvml := _nvml()):
+        return None
+    try:
+        nvml.nvmlDeviceGetMemoryInfo(gpu := _handle(nvml, device))
+    except nvml.NVMLError as error:
+        return (
+            None
+            if error.value == nvml.NVML_ERROR_NOT_SUPPORTED
+            else f"does not answer (NVML's error {error.value})"
+        )
+    with suppress(nvml.NVMLError):
+        # A row that could not be replaced is lasting damage, unlike a single error that has been contained.
+        if nvml.nvmlDeviceGetRemappedRows(gpu)[3]:
+            return "has memory that cannot be repaired"
+    return None
+
+
+def _handle(nvml: Any, device: Device) -> Any:
+    if device.uuids:
+        return nvml.nvmlDeviceGetHandleByUUID(device.uuids[0])
+    return nvml.nvmlDeviceGetHandleByPciBusId(device.pci)
+
+
 def is_in_use(device: Device) -> bool:
     """By any process. In a container the driver lists none of the others', but their memory still shows."""
     if device.kind == "amd":
@@ -78,11 +103,7 @@ def is_in_use(device: Device) -> bool:
     if device.kind != "nvidia" or not (nvml := _nvml()):
         return False
     try:
-        gpu = (
-            nvml.nvmlDeviceGetHandleByUUID(device.uuids[0])
-            if device.uuids
-            else nvml.nvmlDeviceGetHandleByPciBusId(device.pci)
-        )
+        gpu = _handle(nvml, device)
     except nvml.NVMLError:
         return True  # It has fallen off the bus.
 

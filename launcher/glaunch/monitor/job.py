@@ -15,6 +15,7 @@ from glaunch.runs import storage
 from glaunch.runs.measurements import GOODPUT, HISTORY, LATEST, READINGS, stored_document
 
 _RATES_KEPT, _REPORTS_AVERAGED = 20, 5
+_LEAST_RESTART_US = 3e6
 _HISTORY_EVERY = 10.0
 """Seconds, and at least a fiftieth of the run so far, up to ten minutes."""
 
@@ -97,6 +98,12 @@ class JobMonitor:
         stepping = [rank for rank in self._ranks.values() if rank.rates]
         furthest = max(stepping, key=lambda rank: rank.row["step"], default=None)
         return (furthest.row["step"], 1 / max(furthest.rates)) if furthest else None
+
+    def rank_worth_a_restart(self) -> tuple[int, float] | None:
+        """A slow rank that has already cost more than a restart would, with the seconds that it has cost."""
+        restart_us = max(self._spent["startup_us"], _LEAST_RESTART_US)
+        found = self._verdict.lasting_loss()
+        return (found[0], found[1] / 1e6) if found and found[1] >= restart_us else None
 
     def findings(self, *, only_sure: bool = False) -> list[dict[str, Any]]:
         """The costliest first."""

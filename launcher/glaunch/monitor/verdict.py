@@ -62,6 +62,8 @@ class Verdict:
         self._ranks: Collection[int] = ()
 
     def begin_attempt(self) -> None:
+        for evidence in self._evidence.values():
+            evidence.stretch = 0  # The rank may be on another node now.
         self._slowdown = SlowdownWatch()
 
     def add(
@@ -115,6 +117,15 @@ class Verdict:
                 site = busiest(evidence.sites[evidence.cause])
                 groups.setdefault((kind, evidence.cause, site and site[2]), []).append((kind, evidence))
         return [*map(self._of_ordinary_steps, groups.values()), *self._of_long_steps(sure_at)]
+
+    def lasting_loss(self) -> tuple[int, float] | None:
+        """The rank that holds the others up right now, and the microseconds that it has cost without a break."""
+        losses = [
+            (rank, evidence.stretch * evidence.lost / evidence.time)
+            for (kind, rank), evidence in self._evidence.items()
+            if kind == "slow_rank" and rank is not None and evidence.stretch and evidence.periods > 1
+        ]
+        return max(losses, key=lambda pair: pair[1], default=None)
 
     def _of_ordinary_steps(self, alike: Sequence[tuple[str, _Evidence]]) -> Finding:
         kind, worst = max(alike, key=lambda pair: pair[1].lost)

@@ -124,7 +124,7 @@ class Planner:
         plan = Plan(
             world_size=node.world_size,
             workers=tuple(self._with_variables(worker, rdzv, node, fixed) for worker in workers),
-            master_port=rdzv.port if rdzv.backend in (None, "static") else None,
+            master_port=rdzv.port if rdzv.backend in (None, "static") and not job.spares else None,
             log_folder=_log_folder(job, rdzv.name, self.context),
             host=host_if_read(node),
             notes=tuple(node.notes),

@@ -34,7 +34,7 @@ def detect_cluster(job: Job, given: Mapping[str, SourcedValue], registry: Regist
             _refuse_loopback(job, registry)
         return None
     cluster = ask_plugins(registry)
-    is_for_this_node = "nnodes" in given and job.nnodes[1] == 1
+    is_for_this_node = "nnodes" in given and job.node_range[1] == 1
     return None if cluster and is_for_this_node and not cluster.is_outside else cluster
 
 
@@ -77,8 +77,10 @@ def with_defaults(job: Job, given: Mapping[str, SourcedValue], cluster: Cluster 
     if cluster.task:
         return _as_task(job, given, cluster)
     defaults: dict[str, Any] = {"nproc_per_node": PER_ACCELERATOR}
-    fewest, most = job.nnodes if "nnodes" in given else (1, 1) if cluster.spread else (cluster.nodes,) * 2
-    if most > 1:
+    fewest, most = (
+        job.nnodes if "nnodes" in given else (1, 1) if cluster.spread else (cluster.nodes - job.spares,) * 2
+    )
+    if most + job.spares > 1:
         defaults |= {"nnodes": (fewest, most), "rdzv_id": cluster.job_id, **_master(job, cluster)}
         if fewest < most and not {"rdzv_backend", "node_rank"}.intersection(given):
             defaults["rdzv_backend"] = "c10d"

@@ -55,6 +55,8 @@ def _place(job: Job, run_id: str, cluster: "Cluster | None") -> RendezvousInfo:
             raise UsageError(f"--standalone means one node, but --nnodes is {fewest}. Drop one of the two.")
         unused = ("node_rank", "master_addr", "master_port", "rdzv_endpoint", "rdzv_id")
         return _alone(job, run_id, unused, "under --standalone")
+    if job.spares:
+        return _with_spares(job, most, cluster)
     if cluster and (task := cluster.task):
         ranks = (task.rank - task.local_rank, task.world_size)
         return _static(job, most)._replace(backend="static" if task.world_size > 1 else None, ranks=ranks)
@@ -72,6 +74,21 @@ def _place(job: Job, run_id: str, cluster: "Cluster | None") -> RendezvousInfo:
     if most == 1 and job.master_port is None and not job.rdzv_endpoint:
         return _alone(job, run_id, ("master_addr", "rdzv_id"), "with one node and no --master-port")
     return _static(job, most)
+
+
+def _with_spares(job: Job, nodes: int, cluster: "Cluster | None") -> RendezvousInfo:
+    """A spare is planned as the last node, until it gets a node rank."""
+    if cluster and cluster.task:
+        raise UsageError("--spares needs one glaunch on each node. Start one task per node.")
+    if nodes < 1 or job.node_rank >= nodes + job.spares:
+        raise UsageError(
+            f"--node-rank {job.node_rank} does not fit --nnodes {nodes} and --spares {job.spares}. Spares take the "
+            "node ranks after the job's."
+        )
+    address, port = _endpoint(job, nodes + job.spares, _DEFAULT_PORT, needs_port=True)
+    return RendezvousInfo(
+        min(job.node_rank, nodes - 1), nodes, address, port, job.rdzv_id or "none", "static"
+    )
 
 
 def join_timeout(job: Job) -> float:

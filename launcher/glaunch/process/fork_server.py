@@ -40,7 +40,8 @@ class ForkServer:
             )
         self._tripwires = list(map(keep, linux.kill_group_on_close(self.pid)))
         self.channel.send(
-            "settings", **{key: request[key] for key in ("argv", "modules", "personal", "may_restart")}
+            "settings",
+            **{key: request[key] for key in ("argv", "modules", "personal", "may_restart", "is_learned")},
         )
 
     def answer(self) -> dict[str, Any]:
@@ -54,6 +55,12 @@ class ForkServer:
             "fork", request["fds"], **{k: v for k, v in request.items() if k not in ("kind", "fds")}
         )
         return self.answer()
+
+    def hurry(self) -> None:
+        """It may be importing at idle priority."""
+        with suppress(OSError):
+            if os.sched_getscheduler(self.pid) == os.SCHED_IDLE:
+                os.sched_setscheduler(self.pid, os.SCHED_OTHER, os.sched_param(0))
 
     def close(self) -> None:
         """The kernel then kills it."""

@@ -136,6 +136,9 @@ class _Reaper:
             self._start(request)
         elif request["kind"] == "preload":
             self._preload(request)
+        elif request["kind"] == "hurry":
+            if self._server:
+                self._server.hurry()
         elif request["kind"] == "kill":
             self._is_killing = self._is_attempt_on
         elif not (request["is_passed_on"] and self._signals.has_delivered(request["number"])):
@@ -170,6 +173,7 @@ class _Reaper:
     def _preload(self, request: dict[str, Any]) -> None:
         from glaunch.process.fork_server import ForkServer
 
+        self._drop_server()
         try:
             self._server = ForkServer(self._spawner, request, _moved_up)
         except OSError as error:

@@ -5,7 +5,7 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -29,6 +29,7 @@ class ReaperClient:
         self.is_empty = True
         """Whether no process of the job is left."""
         self.is_preloading = False
+        self.on_unforkable: Callable[[str], None] = lambda why: None
         self._server: int | None = None
         self._is_gone = self._has_warned = False
         linux.adopt_orphans()
@@ -55,8 +56,9 @@ class ReaperClient:
         self.is_preloading = True
         self._channel.send("preload", [output], **settings)
 
-    def give_up_forking(self, why: str) -> None:
-        messages.warn(f"--preload is off: {why.rstrip('.')}. Workers start in the ordinary way.")
+    def hurry(self) -> None:
+        """Workers wait for the fork server."""
+        self._channel.send("hurry")
 
     def job_processes(self) -> list[linux.Process]:
         return job_processes(self.pid, self._server)
@@ -110,7 +112,7 @@ class ReaperClient:
         elif message["kind"] == "preloaded":
             self.is_preloading, self._server = False, message["pid"]
             if message["problem"]:
-                self.give_up_forking(message["problem"])
+                self.on_unforkable(message["problem"])
         elif message["kind"] == "empty":
             self.is_empty = True
         return message

@@ -12,7 +12,7 @@ from glaunch.remote.agent.contents import FOLDER, fingerprint, is_link_or_folder
 from glaunch.remote.destination import Destination
 from glaunch.remote.fetched import Fetched
 from glaunch.remote.project_files import patterns
-from glaunch.runs import storage
+from glaunch.runs import node_records, storage
 from glaunch.runs.run import Run, stored
 
 _MOST_NAMES = 1000
@@ -78,7 +78,7 @@ class Fetch:
         first_nodes: dict[str, int] = {}
         seen: set[tuple[str, str]] = set()
         results = []
-        for node, files in sorted(listings.items()):
+        for node, files in sorted(listings.items(), key=lambda pair: self._precedence(pair[0])):
             for path, (size, mark) in files.items():
                 first_nodes.setdefault(path, node)
                 if (path, mark) in seen:
@@ -101,6 +101,15 @@ class Fetch:
             if not is_link_or_folder(mark):
                 chosen.setdefault(node, []).append(path)
         return chosen
+
+    def _precedence(self, node: int) -> tuple[int, int, int]:
+        """Of two files of one name, that of the lower rank in the later attempt keeps the name."""
+        document = node_records.document(f"{self._run.folder}/nodes/{node}") or {}
+        for attempt in (
+            document.get("attempts", [])[-1:] if stored(self._run)["settings"].get("spares") else ()
+        ):
+            return -attempt["number"], min((worker["rank"] for worker in attempt["workers"]), default=0), node
+        return 1, 0, node
 
     def store(self, node: int, path: str, write: Callable[[IO[bytes]], int]) -> None:
         """`write` fills the file and gives its mode. An `OSError` is noted as a problem."""

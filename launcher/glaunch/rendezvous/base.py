@@ -58,6 +58,8 @@ class Decision(NamedTuple):
     """If the nodes must meet anew: those that will not come."""
     cause: dict[str, Any] | None = None
     delay: float = 0
+    slow_node: int | None = None
+    """The node rank that is to be evicted for its slowness."""
 
 
 Decide = Callable[[Sequence[Report]], Decision]
@@ -71,6 +73,9 @@ class GaveUpError(Exception):
 class NotNeededError(Exception):
     """The job had all its nodes, and ended while this one waited for a place."""
 
+    def __init__(self, ending: Decision | None = None) -> None:
+        self.ending = ending or Decision("succeeded", 0)
+
 
 class Rendezvous:
     """As given here: a node that has no one to meet."""
@@ -81,6 +86,10 @@ class Rendezvous:
     """Whether the last decision was made here."""
     restarts = 0
     """As the job counts them. A node that comes late takes the others' count."""
+    attempt = 0
+    """The number of the next attempt. A spare takes the others'."""
+    story: Sequence[tuple[str, str]] = ()
+    """After `meet`, the kind and the text of each change among the nodes."""
     has_run = False
     """Whether any node has made an attempt, which need not have cost a restart."""
     listener: socket.socket | None = None
@@ -95,6 +104,8 @@ class Rendezvous:
         """Takes the snapshots of this node's workers."""
         self.on_news: Callable[[dict[str, Any]], None] = lambda news: None
         """Gets what nodes tell each other apart from the attempts, such as measurements."""
+        self.on_standing_by: Callable[[Sequence[str]], None] = lambda modules: None
+        """On a spare, again and again. It gets the modules that the job's workers import."""
         self._hang: Snapshots | None = None
         self._overdue: Snapshots | None = None
         self._is_gathering = False
@@ -108,6 +119,12 @@ class Rendezvous:
 
     def request_abort(self, why: str) -> None:
         """Have the others stop their workers while this node stops its own."""
+
+    def share_modules(self, modules: Sequence[str]) -> None:
+        """For spares to warm up with."""
+
+    def evict(self, rank: int, why: str) -> None:
+        """On the first node: restart without that slow rank's node, if a spare can take its place."""
 
     def gather_snapshots(self, done: Callable[[Snapshots], None], may_wake: bool = False) -> None:
         """Gather the snapshots of all the job's workers."""

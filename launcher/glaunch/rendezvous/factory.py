@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 
 from glaunch.plan.build import Planner
 from glaunch.plan.model import Plan, planned_ports
@@ -19,7 +20,9 @@ _CONTAINERS_TIMEOUT = 300.0
 """After so long, Kubernetes evicts the pods of a silent node."""
 
 
-def make_rendezvous(planner: Planner, plan: Plan, loop: EventLoop) -> Rendezvous:
+def make_rendezvous(
+    planner: Planner, plan: Plan, loop: EventLoop, health: Callable[[int], str | None] | None
+) -> Rendezvous:
     job, here, rdzv, cluster = (
         planner.job,
         planner.context,
@@ -29,7 +32,7 @@ def make_rendezvous(planner: Planner, plan: Plan, loop: EventLoop) -> Rendezvous
     is_elastic = rdzv.backend != "static" and job.nnodes[0] < job.nnodes[1]
     # A scheduler's lost node does not come back, so no restart would mend that.
     most_restarts: float = job.max_restarts if not cluster or cluster.replaces_nodes else 0
-    if is_elastic or (most_restarts and job.refill_after):
+    if is_elastic or job.spares or (most_restarts and job.refill_after):
         most_restarts = math.inf
     is_given = "node_timeout" in planner.given
     longest_silence = _CONTAINERS_TIMEOUT if here.container else _COLLECTIVES_TIMEOUT
@@ -50,6 +53,13 @@ def make_rendezvous(planner: Planner, plan: Plan, loop: EventLoop) -> Rendezvous
     )
     if cluster and cluster.task:
         params = params._replace(position=cluster.task.rank, size=cluster.task.world_size, noun="task")
+    if job.spares and health:
+        from glaunch.rendezvous.spares.rendezvous import WithSpares
+
+        awaits_lost_nodes = not cluster or cluster.replaces_nodes
+        return WithSpares(
+            params._replace(position=job.node_rank), job.spares, loop, health, awaits_lost_nodes
+        )
     if rdzv.backend != "static":
         from glaunch.rendezvous.elastic import Elastic
 

@@ -48,7 +48,10 @@ def merged(run_folder: str, own: Mapping[str, Any]) -> dict[str, Any]:
         if not (part := document(folder)):
             continue
         for attempt in all_attempts(folder, part):
-            workers = attempts.setdefault(attempt["number"], {**attempt, "workers": []})["workers"]
+            known = attempts.setdefault(attempt["number"], {**attempt, "workers": []})
+            if not known["ended"]:  # A node that was lost has not seen the attempt's end.
+                known |= {key: value for key, value in attempt.items() if key != "workers"}
+            workers = known["workers"]
             workers += [{**worker, "host": part["launcher"]["host"]} for worker in attempt["workers"]]
     error = own["error"] or (own["outcome"] and (deciding(documents(run_folder)) or {}).get("error")) or None
     return {

@@ -110,6 +110,13 @@ class Record:
             self._save_status(RunState.PENDING)
         return True
 
+    def note_standing_by(self) -> None:
+        if not self._document.get("is_spare"):
+            self._document["is_spare"] = True
+            self._save()
+            self.note_event("spare", f"{os.uname().nodename} stands by as a spare.")
+            self._save_status(RunState.RUNNING)
+
     def note_event(self, kind: str, message: str) -> None:
         if self.folder:
             attempt = max(self.attempts - 1, 0)
@@ -129,11 +136,17 @@ class Record:
                 file.write(json.dumps(entry) + "\n")
 
     def attempt_started(
-        self, started: float, plan: Plan, port: int, pids: Mapping[int, int], log_folder: str | None
+        self,
+        number: int,
+        started: float,
+        plan: Plan,
+        port: int,
+        pids: Mapping[int, int],
+        log_folder: str | None,
     ) -> None:
         """`pids` is by rank."""
         self._document["log_folder"] = log_folder
-        number = self.attempts
+        self._document.pop("is_spare", None)
         for earlier in self._document["attempts"]:
             self._earlier.add(earlier)
             self._document["format"] = 2

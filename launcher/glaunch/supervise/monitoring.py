@@ -50,7 +50,7 @@ class Monitoring:
         self._told: set[object] = set()
         self._profile: str | None = None
         """The folder of a profile whose traces the node of rank 0 is still to be sent."""
-        self._is_broken = False
+        self._is_broken = self.evicts_slow_nodes = False
 
     def begin_attempt(self, number: int, plan: Plan) -> None:
         self._number, self._plan, self._unsent = number, plan, []
@@ -134,6 +134,10 @@ class Monitoring:
                 if self._is_first:
                     self._announce(self._job.findings(only_sure=True))
                     self._look_for_request()
+                    if self.evicts_slow_nodes and (slow := self._job.rank_worth_a_restart()):
+                        self._rendezvous.evict(
+                            slow[0], f"rank {slow[0]} has held the others up for {slow[1]:.0f} s."
+                        )
 
     def _current_pause(self) -> float:
         """Quick steps leave the least CPU time to spare, and their probes report half as often."""

@@ -15,6 +15,7 @@ def explained(ruling: Ruling, reports: Sequence[Report], max_restarts: int) -> D
         "grow": "a node wants to join.\n  Restarting at the new size.",
         "shrink": "Restarting with the nodes that are left.",
         "await_node": f"Restarting once it is back ({count}).",
+        "spare": "Restarting with a spare, if there is one.",
         "replace": "Restarting once it has been replaced.",
         "fatal_code": f"Exit code {decision.exit_code} is one of --fatal-exit-codes, so the job is not restarted.",
         "repeats": f"The same error came {ruling.number} times in a row (--max-repeats), so the job is not restarted.",

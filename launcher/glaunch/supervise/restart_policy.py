@@ -16,9 +16,9 @@ _FIRST_PAUSE = 0.1
 class Ruling(NamedTuple):
     decision: Decision
     """Its text says only how the attempt ended."""
-    rule: Literal["end", "restart", "grow", "shrink", "await_node", "replace", "fatal_code", "repeats"] = (
-        "end"
-    )
+    rule: Literal[
+        "end", "restart", "grow", "shrink", "await_node", "replace", "spare", "fatal_code", "repeats"
+    ] = "end"
     number: int = 0
     """Which restart of the budget this is, or how often the error has come."""
 
@@ -51,6 +51,10 @@ class RestartPolicy:
             return Ruling(Decision(ended[0].status, ended[0].exit_code, ended[0].text))
         if (displaced := having(DISPLACED)) and not is_elastic:
             return _without_displaced(displaced, restarts, may_go_on)
+        if absent and job.spares:
+            return self._without(absent, restarts, may_go_on, may_wait=False)._replace(
+                rule="spare" if may_go_on else "end"
+            )
         if absent:
             left = max(report.nodes for report in reports) - len(absent)
             is_enough = is_elastic and left >= job.nnodes[0]

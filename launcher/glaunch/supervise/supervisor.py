@@ -10,7 +10,8 @@ from typing import Any
 from glaunch import messages
 from glaunch.config.resolve import default_accelerate_config
 from glaunch.diagnosis.probes import Probes
-from glaunch.errors import LAUNCHER_FAILED, reason
+from glaunch.errors import LAUNCHER_FAILED, GlaunchError, reason
+from glaunch.masking import scrubbed
 from glaunch.output.relay import Relay, Stream
 from glaunch.output.routing import Routing
 from glaunch.plan.build import Planner
@@ -48,8 +49,9 @@ def supervise(planner: Planner, plan: Plan, record: Record, on_started: Callable
     job, rdzv = planner.job, planner.rdzv
     with suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
-    is_server = rdzv.backend and plan.workers[0].rank == 0
+    is_server = job.spares or (rdzv.backend and plan.workers[0].rank == 0)
     links = (plan.world_size if len(plan.workers) == 1 else rdzv.nodes) if is_server else 0
+    links += job.node_range[1] * bool(job.spares)
     file_limits = raise_file_limit(len(plan.workers), links)
     outlasting: list[Stream] = []
 
@@ -104,25 +106,41 @@ class _Supervisor:
         cluster = planner.context.cluster
         self._policy = RestartPolicy(self._job, awaits_lost_nodes=not cluster or cluster.replaces_nodes)
         self._shares_console = bool(cluster and cluster.shares_console)
-        if self._job.preload:
-            from glaunch.supervise.preload import start_preloading
+        self._preloading = self._health = None
+        self._is_elastic = self._job.nnodes[0] < self._job.nnodes[1] and self._job.rdzv_backend != "static"
+        if self._job.preload or self._job.max_restarts or self._is_elastic:
+            from glaunch.supervise.preload import Preloading
 
-            start_preloading(self._job, plan, reaper, loop)
+            self._preloading = Preloading(self._job, reaper, loop)
+            self._preloading.begin(plan)
+        if self._job.spares or self._is_elastic:
+            from glaunch.supervise.health import Health, HealthChecks
+
+            checks = HealthChecks(self._job, planner.registry, filter(None, (w.device for w in plan.workers)))
+            self._health = Health(
+                checks, loop, self._job.health_timeout, lambda text: scrubbed(text, record.secrets)
+            )
         if planner.rdzv.backend:
             from glaunch.rendezvous.factory import make_rendezvous
 
-            self._rendezvous = make_rendezvous(planner, plan, loop)
+            self._rendezvous = make_rendezvous(
+                planner, plan, loop, self._health.verdict if self._health else None
+            )
         else:
             self._rendezvous = Rendezvous(
                 planner.rdzv._replace(port=plan.master_port), list(planned_ports(plan))
             )
         self._probes = Probes(loop, self._job)
         self._probes.on_question = self._rendezvous.gather_snapshots
-        self._probes.on_accelerate = self._warn_of_accelerate
+        self._probes.listeners["accelerate"] = self._warn_of_accelerate
+        self._probes.listeners["imported"] = self._learn
+        self._rendezvous.on_standing_by = self._stand_by
         record.listens_at(self._probes.name)
         self._monitoring = Monitoring(
             planner.context, record.folder, loop, self._probes, self._rendezvous, self._tell_finding
         )
+        self._monitoring.evicts_slow_nodes = self._job.evict_slow
+        self._device_fault: str | None = None
         self._observers = None
         if hooks := planner.registry.callers("glaunch_event"):
             from glaunch.supervise.observers import Observers
@@ -130,7 +148,7 @@ class _Supervisor:
             self._observers = Observers(hooks, record, self._job.name)
 
     def run(self, on_started: Callable[[Plan], None]) -> Outcome:
-        why = None
+        why, is_aside = None, False
         decision = Decision("failed", LAUNCHER_FAILED)
         try:
             decision = self._run_attempt(on_started, "start")
@@ -141,9 +159,10 @@ class _Supervisor:
         except GaveUpError:
             decision = self._ended_early()
             why = decision.text or None  # The others would give up too.
-        except NotNeededError:
-            messages.note("the job has ended without needing this node.")
-            decision = Decision("succeeded", 0)
+        except NotNeededError as error:
+            decision, is_aside = error.ending, True
+            if not (self._shares_console and self._job.spares):
+                messages.note("the job has ended without needing this node.")
         except Exception as error:
             why = reason(error)
             decision = Decision("failed", getattr(error, "exit_code", LAUNCHER_FAILED), why)
@@ -160,7 +179,9 @@ class _Supervisor:
                 failure=WorkerExit(**decision.failure) if decision.failure else None,
                 cause=decision.cause,
             )
-            if outcome.status.has_ended:
+            if is_aside and self._job.spares:
+                self._record.note_event("end", f"the job {decision.status}.")
+            elif outcome.status.has_ended:
                 self._tell("end", decision.text or f"the job {decision.status}.", outcome=outcome)
             else:
                 self._record.note_event(DISPLACED, f"the scheduler took {host_name()} away.")
@@ -170,9 +191,16 @@ class _Supervisor:
         return outcome
 
     def _run_attempt(self, on_started: Callable[[Plan], None], event: str) -> Decision:
-        rendezvous, number = self._rendezvous, self._record.attempts
-        rendezvous.has_run |= number > 0
+        rendezvous = self._rendezvous
+        rendezvous.attempt = self._record.attempts
+        rendezvous.has_run |= rendezvous.attempt > 0
+        self._leave_if_unfit()
         rdzv = rendezvous.meet()
+        number = rendezvous.attempt
+        if self._preloading and number:
+            self._preloading.prepare()
+        self._probes.learns = bool(self._preloading and self._preloading.is_learning)
+        self._probes.restart_follows = rendezvous.restarts < self._job.max_restarts
         self._loop.until(
             lambda: not self._reaper.is_preloading or self._loop.is_ending or rendezvous.abort_reason
         )
@@ -204,8 +232,12 @@ class _Supervisor:
         started = time.time()
         try:
             attempt.start()
-            self._record.attempt_started(started, plan, rdzv.port, attempt.pids, self._routing.log_folder)
+            self._record.attempt_started(
+                number, started, plan, rdzv.port, attempt.pids, self._routing.log_folder
+            )
             on_started(plan)
+            self._tell_story()
+            event = "restart" if number and self._job.spares else event
             self._tell(event, f"{messages.counted(plan.world_size, 'rank')} started.")
             attempt.wait()
         except Exception:
@@ -234,6 +266,13 @@ class _Supervisor:
         if decision.should_restart and self._loop.is_ending:
             decision = self._ended_early()._replace(text="", failure=decision.failure, cause=decision.cause)
         rendezvous.restarts = decision.restarts
+        cause, own = decision.cause or {}, attempt.pids.keys()
+        if (
+            cause.get("kind") == "device_hardware"
+            and own & set(cause["ranks"])
+            and rdzv.nodes > self._job.nnodes[0]
+        ):
+            self._device_fault = "its device is faulty"
         self._record.attempt_ended(attempt.exits, decision.failure, decision.cause)
         culprit = attempt.exits.get(decision.failure["rank"]) if decision.failure else None
         if (failure := culprit or attempt.failure) and not decision.should_restart:
@@ -298,13 +337,38 @@ class _Supervisor:
         if self._observers and is_speaker:
             self._observers.tell(kind, message, **more)
 
-    def _warn_of_accelerate(self) -> None:
-        self._probes.on_accelerate = lambda: None
+    def _learn(self, module: str) -> None:
+        if self._preloading:
+            self._preloading.learn(module)
+            self._rendezvous.share_modules(self._preloading.modules)
+
+    def _stand_by(self, modules: Sequence[str]) -> None:
+        self._record.note_standing_by()
+        if self._preloading:
+            self._preloading.learn(*modules)
+
+    def _leave_if_unfit(self) -> None:
+        """An elastic job goes on at a smaller size."""
+        if self._is_elastic and self._health:
+            problem = self._device_fault or self._health.await_verdict(self._record.attempts)
+            if problem:
+                self._record.note_event("evict", text := f"{host_name()} leaves the job: {problem}.")
+                raise GlaunchError(text)
+
+    def _warn_of_accelerate(self, _: str) -> None:
+        del self._probes.listeners["accelerate"]
         if self._job.accelerate_config is None and (path := default_accelerate_config()):
             messages.warn(
                 f"the script uses Accelerate, and runs without the settings in {path}. To apply them, give "
                 f"--accelerate-config {path}. To go without, give --accelerate-config none."
             )
+
+    def _tell_story(self) -> None:
+        for kind, text in self._rendezvous.story:
+            if self._plan.workers[0].rank == 0 or not self._shares_console:
+                self._tell(kind, text)
+                messages.warn(text)
+        self._rendezvous.story = ()
 
     def _tell_finding(self, finding: dict[str, Any]) -> None:
         self._tell("finding", finding["message"], finding=finding)

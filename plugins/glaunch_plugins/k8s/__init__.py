@@ -22,7 +22,7 @@ _REMOVAL_TIMEOUT = 15
 
 class KubernetesProvider(glaunch.ContainerProvider):
     name, title, id_fact = "k8s", "Kubernetes", "k8s_job"
-    is_free = True
+    is_free = takes_spares = True
     poll, slowdown = 0.2, 25
     volume_advice = "Name a PersistentVolumeClaim with --set k8s.pvc=NAME"
 

@@ -16,6 +16,7 @@ from glaunch_plugins.slurm.states import state_of
 
 class SlurmProvider(glaunch.SchedulerProvider):
     name, title, id_fact = "slurm", "Slurm", "slurm_job"
+    takes_spares = True
     is_free = True
     request_is_public = False  # The job's arguments and secrets are in an owner-only file.
     poll, slowdown, outage_limit = 0.25, 60, 1800

@@ -36,7 +36,7 @@ if [ "$code" != 0 ] && { [ -n "$timer" ] || shows 'PreemptTime=[^N]'; }; then re
 
 
 def batch_script(job: glaunch.Job, settings: Settings, argv: Sequence[str], spec_file: str) -> str:
-    fewest, most = job.nnodes
+    survives_a_node = _survives_a_node(job)
     warning = _warning(settings)
     lines = ["#!/bin/bash", *(f"#SBATCH {option}" for option in _options(job, settings, _quoted)), ""]
     # The arguments may hold secrets, so they are only in the job spec.
@@ -51,8 +51,8 @@ def batch_script(job: glaunch.Job, settings: Settings, argv: Sequence[str], spec
         "--export=ALL",
         "--kill-on-bad-exit=0",
         # Nodes end together. One that ends alone could not start, and the others would wait for it.
-        "--wait=" + (str(math.ceil(job.shutdown_timeout + job.node_timeout + 5)) if fewest == most else "0"),
-        *(["--no-kill"] if fewest < most else []),
+        "--wait=" + ("0" if survives_a_node else str(math.ceil(job.shutdown_timeout + job.node_timeout + 5))),
+        *(["--no-kill"] if survives_a_node else []),
     ]
     grace = (warning or 0) * 3 // 4
     lines += [
@@ -78,12 +78,16 @@ def sbatch_options(job: glaunch.Job, settings: Settings) -> list[str]:
     ]
 
 
+def _survives_a_node(job: glaunch.Job) -> bool:
+    return job.nnodes[0] < job.nnodes[1] or job.spares > 0
+
+
 def _warning(settings: Settings) -> int | None:
     return settings.warning or (_DEFAULT_WARNING if settings.requeue else None)
 
 
 def _options(job: glaunch.Job, settings: Settings, quote: Callable[[str], str]) -> list[str]:
-    fewest, most = job.nnodes
+    fewest, most = job.node_range
     warning = _warning(settings)
     limit = job.time_limit and str(math.ceil((job.time_limit + job.shutdown_timeout + _LIMIT_MARGIN) / 60))
     name = job.name or os.path.basename(job.script)
@@ -100,7 +104,7 @@ def _options(job: glaunch.Job, settings: Settings, quote: Callable[[str], str]) 
         "qos": settings.qos,
         "signal": warning and f"B:USR1@{warning}",
         "requeue": "true" if settings.requeue else None,
-        "no-kill": "true" if fewest < most else None,
+        "no-kill": "true" if _survives_a_node(job) else None,
         "open-mode": "append",
         **{key.lstrip("-").replace("_", "-"): value for key, value in settings.options.items()},
     }

@@ -24,7 +24,7 @@ class Settings:
 
 class SshProvider(glaunch.HostsProvider):
     name = "ssh"
-    is_free = True
+    is_free = takes_spares = True
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -72,10 +72,11 @@ class SshProvider(glaunch.HostsProvider):
             found = hosts.from_file(job.hostfile, template)
         if not found:
             raise glaunch.UsageError("--on ssh needs hosts. Give --hosts a,b or --hostfile FILE.")
-        fewest, most = job.nnodes if "nnodes" in launch.given else (len(found), len(found))
-        if fewest > len(found):
+        fewest, most = job.node_range if "nnodes" in launch.given else (len(found), len(found))
+        if (needed := max(fewest, job.spares + 1)) > len(found):
+            flags = "--nnodes with --spares" if job.spares else "--nnodes"
             raise glaunch.UsageError(
-                f"--nnodes is {fewest}, but the hosts are only {len(found)}. Drop it, or name more."
+                f"{flags} is {needed}, but the hosts are only {len(found)}. Drop it, or name more."
             )
         return found[:most]
 

@@ -142,3 +142,10 @@ def test_doctor_runs_an_all_reduce_and_names_what_is_missing(project):
 def test_a_job_is_watched_and_profiled(project, namespace):
     namespace.claim()
     watch_and_profile(project, project, "--nnodes", 2, *PVC)
+
+
+def test_a_spare_takes_the_place_of_a_pod_that_keeps_failing(project):
+    project.script("sys.exit(os.uname().nodename.endswith('-0') or print('done', RANK) or 0)")
+    result = project.run("--nnodes", 2, "--spares", 1, "train.py")
+    assert (result.code, set(result.lines)) == (0, {"done 0", "done 1"}), result
+    assert "takes node rank 0 from node 0" in result.err

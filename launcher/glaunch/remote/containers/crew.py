@@ -25,12 +25,15 @@ _PASSING_REFUSAL = 20.0
 """An API server that has just started refuses everyone, until it has read their rights."""
 _TIME_TO_END = 2.0
 """Nodes that have met end together. One that is still waiting for the others after so long is stopped."""
+_REMARKS = ("finding", "edited", "evict", "return")
 
 
 class Crew:
     def __init__(self, provider: "ContainerProvider", run: Run, job: SchedulerJob) -> None:
         self._provider, self._run, self._job = provider, run, job
-        self._fewest, self.size = stored(run)["settings"]["nnodes"]
+        self._fewest, most = stored(run)["settings"]["nnodes"]
+        self._spares = stored(run)["settings"].get("spares", 0)
+        self.size = most + self._spares
         self.watcher = JobWatcher(provider, job, is_quiet=True)
         self.nodes: dict[int, ContainerNode] = {}
         self.prepare: Callable[[ContainerNode], None] = lambda node: None
@@ -180,6 +183,13 @@ class Crew:
 
     def _has_ended_node(self) -> bool:
         """An elastic job ends only with its first node."""
+        if self._spares:
+            # One that was killed or has given up leaves the others going.
+            parts = node_records.documents(self._run.folder)
+            has_ended = any(part["outcome"] and part["attempts"] and not part["error"] for part in parts)
+            return has_ended or (
+                all(node.state == "ended" for node in self.nodes.values()) and bool(self.nodes)
+            )
         deciding = range(1) if self._fewest < self.size else range(self.size)
         for index in deciding:
             if node := self.nodes.get(index):
@@ -191,8 +201,10 @@ class Crew:
 
     def _is_in_attempt(self, index: int) -> bool:
         events = node_status.events(self._run.folder)
-        kinds = [event["kind"] for event in events if event["node"] == index and event["kind"] != "finding"]
-        return kinds[-1:] in (["start"], ["restart"]) and self.nodes[index].state != "waiting"
+        kinds = [
+            event["kind"] for event in events if event["node"] == index and event["kind"] not in _REMARKS
+        ]
+        return kinds[-1:] in (["start"], ["restart"], ["spare"]) and self.nodes[index].state != "waiting"
 
     def _let_go(self, node: ContainerNode) -> None:
         node.halt()

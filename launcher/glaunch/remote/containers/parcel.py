@@ -42,7 +42,7 @@ class Parcel:
             )
         self.plan = HolderPlan(
             title=f"the {provider.title} job",
-            nodes=job.nnodes[1],
+            nodes=job.node_range[1],
             # Of its own, since containers may share their machine's network, and addresses are given out again.
             port=20000 + zlib.crc32(launch.run_id.encode()) % 9000,
             base=setup.mount or f"{provider.scratch_folder}/runs",
@@ -63,7 +63,7 @@ class Parcel:
         }
         self.spec = NodeSpec(
             name=setup.job_name or f"glaunch-{launch.run_id}",
-            nodes=job.nnodes,
+            nodes=job.node_range,
             argv=[setup.python, f"{provider.files_folder}/start.py", provider.scratch_folder],
             env={},
             setup=setup,

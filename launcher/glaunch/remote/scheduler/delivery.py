@@ -32,7 +32,7 @@ class SharedFiles:
         argv = [sys.executable, "-m", "glaunch", "--run-order", self._path]
         self.spec = NodeSpec(
             name=name,
-            nodes=launch.job.nnodes,
+            nodes=launch.job.node_range,
             argv=argv,
             env={"GLAUNCH_SCHEDULED": "1"},
             setup=setup,

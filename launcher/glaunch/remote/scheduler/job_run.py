@@ -38,7 +38,7 @@ _EXIT_CODES = {
 class JobRun:
     def __init__(self, provider: "SchedulerProvider", run: Run) -> None:
         self.provider, self.run = provider, run
-        self.nodes: int = stored(run)["settings"]["nnodes"][1]
+        self.nodes: int = stored(run)["settings"]["nnodes"][1] + stored(run)["settings"].get("spares", 0)
 
     @property
     def job(self) -> SchedulerJob:

@@ -38,6 +38,12 @@ class RecordCopy:
     def is_due_for_retry(self) -> bool:
         return self.problem is not None and time.monotonic() >= self._retry_at
 
+    @property
+    def _has_been_replaced(self) -> bool:
+        """Then a spare has newer artifacts of the same ranks."""
+        own = self.document
+        return bool(own and own["settings"].get("spares") and (own.get("is_spare") or not own["outcome"]))
+
     def sizes(self) -> dict[str, int]:
         return {f"{self._own}/{path}": status.st_size for path, status in walk(f"{self._folder}/{self._own}")}
 
@@ -48,6 +54,8 @@ class RecordCopy:
         if path == f"{self._own}/run.json":
             with suppress(ValueError):
                 self.document = json.loads(data)
+        if path.startswith("artifacts/") and self._has_been_replaced:
+            path = f"replaced/{os.path.basename(self._own)}/{path}"
         try:
             if frame["kind"] == "gone":
                 self._mark_if_cut_short(path)

@@ -268,16 +268,16 @@ class SshRun(ExitStack):
                 raise GlaunchError(f"run {self._run.id} has not ended on {hosts} after {patience:g} s.")
 
     def _has_begun(self) -> bool:
-        return all(
-            (node.record or {}).get("attempts") or node.is_alive is False for node in self._nodes
-        ) and not any(node.is_to_stop for node in self._nodes)
+        is_waiting = any((node.record or {}).get("waiting") for node in self._nodes)
+        have_begun = all(_has_met(node) or node.is_alive is False for node in self._nodes)
+        return (is_waiting or have_begun) and not any(node.is_to_stop for node in self._nodes)
 
     def _stop_if_doomed(self) -> None:
         """Nodes that have met learn of each other's end. One that ends before that would be waited for."""
         fewest, most = self._settings["nnodes"]
-        for node in self._nodes[:1] if fewest < most else self._nodes:
+        for node in self._nodes[:1] if fewest < most or self._settings.get("spares") else self._nodes:
             is_gone = node.is_alive is False or (node.problem and node.is_on_lifeline)
-            if is_gone and not node.is_to_stop and not (node.record or {}).get("attempts"):
+            if is_gone and not node.is_to_stop and not _has_met(node):
                 self._ask_to_stop()
 
     def _vanished(self) -> Outcome:
@@ -286,6 +286,10 @@ class SshRun(ExitStack):
             f"glaunch ended on {hosts} without an outcome: it was killed, or the machine restarted."
         )
         return Outcome(run_id=self._run.id, status=RunState.FAILED, exit_code=LAUNCHER_FAILED)
+
+
+def _has_met(node: ShellNode) -> bool:
+    return any((node.record or {}).get(key) for key in ("attempts", "is_spare"))
 
 
 @contextmanager

@@ -10,7 +10,8 @@ import select
 import signal
 import socket
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
@@ -18,6 +19,7 @@ _DEVICE_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/davinci", "/dev/dri/")
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
 # What torch imports only when an optimizer or DDP is made, at a cost of over a second.
 _LATE_IMPORT = "torch._dynamo"
+_CAP_SYS_NICE = 23
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -53,7 +55,8 @@ class Server:
         settings = self._receive()
         sys.path[0] = self._forked.first_path(settings["argv"])
         sys.argv[:] = self._forked.script_words(settings["argv"])
-        self._problem = self._preload(settings)
+        with _at_idle_priority() if settings["is_learned"] else nullcontext():
+            self._problem = self._preload(settings)
         self._send(problem=self._problem)
         while True:
             if self._rung in select.select([self._socket.fileno(), self._rung], [], [])[0]:
@@ -76,8 +79,12 @@ class Server:
         for module, variables in foreseen:
             before, known = dict(os.environ), set(sys.modules)
             os.environ.update(variables)
+            drawn = self._seeds.states()
             if problem := self._import([module], set(settings["personal"])):
                 return problem
+            # In a plain start that may come after the script has set its seed.
+            if settings["is_learned"] and not drawn.items() <= self._seeds.states().items():
+                return f"importing {module} draws random numbers"
             # The script must find them unset, as it may look before it sets them.
             for name in [name for name, value in variables.items() if os.environ.get(name) == value]:
                 os.environ.update({name: before[name]}) if name in before else os.environ.pop(name)
@@ -190,6 +197,28 @@ class Server:
             **json.loads(self._socket.recv(int.from_bytes(header, "big"), socket.MSG_WAITALL)),
             "fds": list(fds),
         }
+
+
+@contextmanager
+def _at_idle_priority() -> Iterator[None]:
+    """Only with the right to leave it again, or the workers would inherit it."""
+    may_return = import_module("resource").getrlimit(13)[0] >= 20 - os.nice(0)  # RLIMIT_NICE
+    with suppress(OSError), open("/proc/self/status") as file:
+        rights = next(int(line.split()[1], 16) for line in file if line.startswith("CapEff"))
+        with open("/proc/self/uid_map") as users:
+            may_return |= bool(rights >> _CAP_SYS_NICE & 1) and users.read().split() == [
+                "0",
+                "0",
+                "4294967295",
+            ]
+    is_idle = False
+    with suppress(OSError):
+        if may_return and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+            is_idle = True
+    yield
+    if is_idle:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _is_installed_package(name: str) -> bool:

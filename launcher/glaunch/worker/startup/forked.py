@@ -15,6 +15,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any, NoReturn
 
 _HERE = os.path.dirname(__file__)
+_ARCHIVES = {"zipfile": "ZipFile"}
 
 
 def script_words(argv: list[str]) -> list[str]:
@@ -127,10 +128,27 @@ def _fail(error: BaseException) -> NoReturn:
     with suppress(BaseException):
         import_module("threading")._shutdown()
     atexit._run_exitfuncs()
-    for stream in [sys.stdout, sys.stderr, *(o for o in gc.get_objects() if issubclass(type(o), io.IOBase))]:
+    leave_at_once(code if isinstance(code, int) else 1, isinstance(error, KeyboardInterrupt))
+
+
+def leave_at_once(code: int, is_interrupted: bool = False) -> NoReturn:
+    """After the exit handlers. Files are finished as their finalizers would finish them."""
+    found = gc.get_objects()
+    archives = tuple(
+        getattr(sys.modules[name], kind) for name, kind in _ARCHIVES.items() if name in sys.modules
+    )
+    kinds = {kind for kind in set(map(type, found)) if issubclass(kind, (io.IOBase, *archives))}
+    files = [one for one in found if type(one) in kinds]
+    for stream in (sys.stdout, sys.stderr, *files):
         with suppress(Exception):
             stream.flush()
-    if isinstance(error, KeyboardInterrupt):
+    # A compressed file gets its ending only as it is closed, and writes that to a plain file.
+    for stream in sorted(files, key=lambda one: type(one).__module__ == "_io"):
+        with suppress(Exception):
+            stream.flush() if type(stream).__module__ == "_io" else stream.close()
+    with suppress(Exception):
+        import_module("ctypes").CDLL(None).fflush(None)
+    if is_interrupted:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
-    os._exit(code if isinstance(code, int) else 1)
+    os._exit(code)

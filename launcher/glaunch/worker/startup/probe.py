@@ -34,6 +34,9 @@ def load(name: str) -> "Any":
 class Line:
     """Messages are lines that start with byte 1. Other lines are faulthandler's, which writes here on a signal."""
 
+    leaves_quickly = False
+    """Whether a restart waits for this worker's exit."""
+
     def __init__(self, name: str, rank: str, interval: float, dump_signal: int) -> None:
         sockets = __import__("_socket")
         import fcntl
@@ -97,6 +100,8 @@ class Line:
         else:
             self.before_failing()
             self.send("leaving", as_json(exception_chain(error)))
+            if self.leaves_quickly and "torch" in sys.modules and _was_uncaught(error):
+                load("forked").leave_at_once(1)
         # The descriptor stays open until the process is gone, and Python does not warn of it.
         self.is_open = False
         self.socket.detach()
@@ -106,6 +111,12 @@ class Line:
             self.is_open = False
             faulthandler.unregister(self._dump_signal)
             self.socket.close()
+
+
+def _was_uncaught(error: BaseException) -> bool:
+    """A test runner or a shell also sets `sys.last_value`, and goes on."""
+    outermost = error.__traceback__.tb_frame.f_code.co_name if error.__traceback__ else None
+    return isinstance(error, Exception) and outermost in ("<module>", "_run_module_as_main")
 
 
 def as_json(content: object) -> str:
@@ -206,6 +217,12 @@ class AfterImport:
 line: "Line | None" = None
 
 
+def _prepare_restart(own: Line, restart: str) -> None:
+    own.leaves_quickly = "follows" in restart
+    if "learn" in restart:
+        load("learning").Learner(lambda name: own.send("imported", name))
+
+
 def _tell_of_accelerate(_: "ModuleType") -> None:
     if line and "ACCELERATE_MIXED_PRECISION" not in os.environ:
         line.send("accelerate")
@@ -214,7 +231,7 @@ def _tell_of_accelerate(_: "ModuleType") -> None:
 def start() -> None:
     global line
     settings, profile = os.environ.pop("_GLAUNCH_PROBE", None), os.environ.pop("_GLAUNCH_PROFILE", None)
-    role = ""
+    role, restart = "", os.environ.pop("_GLAUNCH_RESTART", "")
     if settings:
         name, rank, interval, dump_signal, role = settings.split()
         try:
@@ -241,5 +258,6 @@ def start() -> None:
         AfterImport("torch_npu", lambda _: os.environ.setdefault("TORCH_HCCL_TRACE_BUFFER_SIZE", "2000"))
 
     if line:
+        _prepare_restart(line, restart)
         AfterImport("accelerate", _tell_of_accelerate)
         AfterImport("pdb", lambda pdb: load("debugging").share_input(pdb, line))

@@ -19,6 +19,17 @@ class Seeds:
         probe.AfterImport("numpy.random", self._note_seeding)
         probe.AfterImport("torch", self._note_torch)
 
+    def states(self) -> dict[str, object]:
+        """Of the generators that exist so far."""
+        modules: dict[str, Any] = sys.modules
+        found: dict[str, object] = {"random": random.getstate()}
+        if "numpy.random" in modules:
+            _, keys, position, *_ = modules["numpy.random"].get_state()
+            found["numpy"] = (keys.tobytes(), position)
+        if hasattr(modules.get("torch"), "get_rng_state"):
+            found["torch"] = tuple(modules["torch"].get_rng_state().tolist())
+        return found
+
     def before_fork(self) -> None:
         self._state = random.getstate()
 

@@ -1,0 +1,61 @@
+"""A checkpointing DDP job whose result does not depend on its restarts. Files in its folder give it faults.
+
+`crash-NAME` and `slow-NAME` act for as long as they exist, and `once-crash-NAME` and `once-hang-NAME` one time.
+NAME is the variable NODE, or else the host's name.
+"""
+
+import os
+import socket
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+STEPS, STEP_SECONDS, SAVE_EVERY = int(sys.argv[1]), float(sys.argv[2]), 5
+NODE = os.environ.get("NODE", socket.gethostname())
+
+
+def happens_once(fault: str) -> bool:
+    try:
+        os.unlink(f"once-{fault}-{NODE}")
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def main() -> None:
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    torch.manual_seed(0)
+    model = torch.nn.Linear(16, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    first = 0
+    if os.path.exists("checkpoint.pt"):
+        first, weights, state = torch.load("checkpoint.pt")
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    for step in range(first, STEPS):
+        if os.path.exists(f"crash-{NODE}") or happens_once("crash"):
+            raise RuntimeError("injected")
+        time.sleep(
+            3600 if happens_once("hang") else STEP_SECONDS * (4 if os.path.exists(f"slow-{NODE}") else 1)
+        )
+        batch = torch.randn(8, 16, generator=torch.Generator().manual_seed(step * 1000 + rank))
+        optimizer.zero_grad()
+        (parallel(batch) - 1).square().mean().backward()
+        optimizer.step()
+        if rank == 0:
+            with open("steps.log", "a") as log:
+                print(time.time(), step, file=log)
+            if (step + 1) % SAVE_EVERY == 0:
+                torch.save((step + 1, model.state_dict(), optimizer.state_dict()), "checkpoint.partial")
+                os.replace("checkpoint.partial", "checkpoint.pt")
+    print("weights", model.weight.sum().item(), flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

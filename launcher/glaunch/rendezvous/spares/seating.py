@@ -1,0 +1,111 @@
+"""Who sits where in the next attempt, and who is kept out, by the evidence so far."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+_STRIKES = 2
+
+
+class Member(NamedTuple):
+    address: str
+    port: int
+    master_port: int
+    """For the attempts in which it has seat 0."""
+    host: str
+    born: float
+    """Tells a launcher from an earlier one of the same id."""
+
+
+class Fault(NamedTuple):
+    """What ended an attempt, if it lay with one seat."""
+
+    seat: int
+    kind: str
+    signature: str
+    """The same for faults that look alike."""
+
+
+class Eviction(NamedTuple):
+    why: str
+    signature: str | None
+    """Of the faults, unless the node is surely to blame. If they go on without it, they were the program's."""
+
+
+class Seating(NamedTuple):
+    """It travels as JSON."""
+
+    epoch: int
+    seats: list[int]
+    members: dict[int, Member]
+    evicted: dict[int, Eviction]
+    dead: list[int]
+    suspect: tuple[int, int] | None = None
+    """The node on which the last faults were, and how many in a row."""
+    of_the_program: tuple[str, ...] = ()
+    attempt: int = 0
+    restarts: int = 0
+    story: tuple[tuple[str, str], ...] = ()
+    """The kind and the text of each change from the seating before."""
+    is_chosen: bool = False
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Seating":
+        own = cls(*fields)
+        evicted = {int(node): Eviction(*entry) for node, entry in own.evicted.items()}
+        return own._replace(members=members_from_json(own.members), evicted=evicted)
+
+    def name(self, node: int) -> str:
+        return f"node {node} ({self.members[node].host})" if node in self.members else f"node {node}"
+
+
+def members_from_json(members: Mapping[Any, Any]) -> dict[int, Member]:
+    return {int(node): Member(*entry) for node, entry in members.items()}
+
+
+def reseated(
+    last: Seating, fault: Fault | None, healthy: Collection[int], unfit: Mapping[int, str]
+) -> Seating | None:
+    """`None` if there are too few nodes. `unfit` has why each of the others cannot take part."""
+    seating = _with_evidence(last._replace(story=()), fault) if fault else last._replace(story=())
+    free = [node for node in sorted(healthy) if node not in last.seats and node not in seating.evicted]
+    evicted, story, seats = dict(seating.evicted), list(seating.story), list(last.seats)
+    # A node that is only under suspicion is better than none.
+    doubted = [node for node in sorted(healthy) if node in evicted and evicted[node].signature]
+    reserve = [node for node in doubted if node not in seats]
+    for seat, node in sorted(enumerate(last.seats), key=lambda pair: pair[1] in doubted):
+        if node in healthy and node not in evicted:
+            continue
+        if node in doubted and not free:
+            del evicted[node]
+            continue
+        if not (free or reserve):
+            return None
+        seats[seat] = spare = (free or reserve).pop(0)
+        evicted.pop(spare, None)
+        why = evicted[node].why if node in evicted else unfit[node]
+        story.append(
+            ("evict", f"{seating.name(spare)} takes node rank {seat} from {seating.name(node)}: {why}.")
+        )
+    return seating._replace(seats=seats, evicted=evicted, story=tuple(story))
+
+
+def _with_evidence(seating: Seating, fault: Fault) -> Seating:
+    node = seating.seats[fault.seat]
+    if fault.kind == "device_hardware":
+        return seating._replace(evicted={**seating.evicted, node: Eviction("its device is faulty", None)})
+    if cleared := [other for other, entry in seating.evicted.items() if entry.signature == fault.signature]:
+        names = ", ".join(map(seating.name, cleared))
+        text = f"the fault goes on without {names}, so it is the program's. That node is a spare again."
+        return seating._replace(
+            evicted={other: entry for other, entry in seating.evicted.items() if other not in cleared},
+            of_the_program=(*seating.of_the_program, fault.signature),
+            suspect=None,
+            story=(("return", text),),
+        )
+    if fault.signature in seating.of_the_program:
+        return seating
+    strikes = seating.suspect[1] + 1 if seating.suspect and seating.suspect[0] == node else 1
+    if strikes < _STRIKES and fault.kind != "slow":
+        return seating._replace(suspect=(node, strikes))
+    why = "it has been slow for long" if fault.kind == "slow" else f"the last {strikes} faults were there"
+    return seating._replace(evicted={**seating.evicted, node: Eviction(why, fault.signature)}, suspect=None)

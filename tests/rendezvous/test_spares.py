@@ -1,0 +1,258 @@
+"""`--spares`, eviction and health checks, with nodes that are started by hand."""
+
+from contextlib import closing
+
+import pytest
+
+from fake_gpus import fake_gpus
+from glaunch.rendezvous.spares.seating import Fault, Seating, reseated
+from support.hosts import Hosts, lacking
+from support.project import GLAUNCH, ROOT, free_port, wait_for
+
+WORKING = """
+    node = os.environ["NODE"]
+    mark(f"{node}.has.{RANK}.of.{os.environ['WORLD_SIZE']}")
+    while not os.path.exists("go"):
+        if os.path.exists(f"crash-{node}") or os.path.exists(f"crash-rank{RANK}"):
+            raise RuntimeError(open(f"crash-{node}").read() if os.path.exists(f"crash-{node}") else "bug")
+        time.sleep(0.01)
+    print("done", RANK, *sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def start(project):
+    port = free_port()
+
+    def start(*words, nodes=2, spares=1, only=None, env=lambda node: {}):
+        shape = ("--nnodes", nodes, "--spares", spares, "--master-addr", "127.0.0.1", "--master-port", port)
+        return [
+            project.start(*shape, "--node-rank", node, *words, env={"NODE": str(node), **env(node)})
+            for node in only or range(nodes + spares)
+        ]
+
+    project.script(WORKING)
+    return start
+
+
+def finish(project, nodes):
+    project.write("go")
+    return [project.finish(node) for node in nodes]
+
+
+def test_a_spare_that_is_not_needed_ends_with_the_job(project, start):
+    results = finish(project, start("train.py"))
+    assert [(result.code, result.out) for result in results] == [(0, "done 0\n"), (0, "done 1\n"), (0, "")]
+
+
+@pytest.mark.parametrize(("nodes", "lost"), [(3, 1), (3, 0), (1, 0)])
+def test_a_spare_takes_the_rank_of_a_dead_node_and_the_others_keep_theirs(project, start, nodes, lost):
+    started = start("--restart-args", "resume", "train.py", nodes=nodes)
+    project.await_marks(*(f"{node}.has.{node}.of.{nodes}" for node in range(nodes)))
+    started.pop(lost).kill()
+    project.await_marks(f"{nodes}.has.{lost}.of.{nodes}")
+    results = finish(project, started)
+    ranks = [*(rank for rank in range(nodes) if rank != lost), lost]
+    assert [(result.code, result.out) for result in results] == [
+        (0, f"done {rank} resume\n") for rank in ranks
+    ]
+    assert f"takes node rank {lost} from node {lost} (" in results[-1].err
+
+
+def test_a_node_that_is_started_again_becomes_a_spare(project, start):
+    first, second, third = start("train.py")
+    project.await_marks("0.has.0.of.2", "1.has.1.of.2")
+    first.kill()
+    project.await_marks("2.has.0.of.2")
+    second.kill()
+    [again] = start("train.py", only=[0])
+    project.await_marks("0.has.1.of.2")
+    assert [result.code for result in finish(project, [again, third])] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("error", "attempts", "why"),
+    [
+        ("odd", 3, "the last 2 faults were there"),
+        ("CUDA error: uncorrectable ECC error", 2, "its device is faulty"),
+    ],
+)
+def test_faults_that_stay_with_a_node_evict_it(project, start, error, attempts, why):
+    project.write("crash-1", error)
+    started = start(
+        "--name", "job", "train.py", env=lambda node: {"GLAUNCH_HOME": f"{project.state}{node or ''}"}
+    )
+    project.await_marks("2.has.1.of.2")
+    assert [result.code for result in finish(project, started)] == [0, 0, 0]
+    shown = project.show("job")
+    assert len(shown["attempts"]) == attempts
+    assert [why in event["message"] for event in shown["events"] if event["kind"] == "evict"] == [True]
+    assert why in project.run("show", "job").out
+
+
+def test_a_fault_that_follows_the_rank_gives_the_node_back(project, start):
+    project.write("crash-rank1")
+    results = [project.finish(node) for node in start("--max-restarts", 5, "--restart-delay", 0, "train.py")]
+    assert [result.code for result in results] == [1, 1, 1]
+    assert (results[0].err.count("takes node rank"), results[0].err.count("so it is the program's")) == (1, 1)
+
+
+HOOK = """
+    import os, time, glaunch
+    def glaunch_health_check():
+        if os.environ["NODE"] == "1":
+            time.sleep(float(os.environ["PAUSE"]))
+            return [glaunch.Check("site", "ok", "fine"), glaunch.Check("site", "problem", "no licence")]
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "pause", "why"),
+    [
+        (["-p", "hook.py"], 0, "no licence"),
+        (["-p", "hook.py", "--health-timeout", 0.5], 600, "the check of the plugin hook took over 0.5 s"),
+        (["--health-command", "sh -c 'echo worn out; test $NODE != 1'"], 0, "sh exited with 1 (worn out)"),
+    ],
+)
+def test_a_node_that_fails_its_health_check_is_kept_out(project, start, flags, pause, why):
+    project.write("hook.py", HOOK)
+    results = finish(project, start(*flags, "train.py", env=lambda node: {"PAUSE": str(pause)}))
+    assert [(result.code, result.out) for result in results] == [(0, "done 0\n"), (0, ""), (0, "done 1\n")]
+    assert f"its health check failed: {why}" in results[0].err
+
+
+def test_the_built_in_checks_and_who_runs_them(project):
+    project.write("ib/mlx5_0/ports/1/state", "4: ACTIVE")
+    project.write("ib/mlx5_1/ports/1/state", "1: DOWN")
+    found = project.python(
+        """
+        from glaunch import Device, Job
+        from glaunch.registry.registry import Registry
+        from glaunch.supervise.health import HealthChecks
+        gpu = Device("here", "nvidia", uuids=("GPU-fake-0",))
+        checks = HealthChecks(Job(), Registry(), [gpu], "ib/*/ports/*/state")
+        print(list(checks))
+        open("ib/mlx5_0/ports/1/state", "w").write("1: DOWN"), open("gpus/gone0", "w")
+        print(*(check.message for check in checks), sep="\\n")
+        """,
+        env=fake_gpus(project.path / "gpus", 1),
+    )
+    assert found.out.splitlines() == [
+        "[]",
+        "the GPU at here does not answer (NVML's error 15)",
+        "the RDMA link of mlx5_0 has gone down",
+    ]
+    assert project.run("--health-command", "false", project.script()).code == 0
+    assert (
+        "false exited with 1"
+        in project.run("doctor", "--health-command", "false", "--python", "/bin/false").out
+    )
+
+
+def test_an_elastic_job_goes_on_without_an_unfit_node(project):
+    project.script("show('WORLD_SIZE')")
+    meeting = ("--nnodes", "1:2", "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}")
+    nodes = [
+        project.start(*meeting, "--rdzv-conf", "last_call_timeout=1", "--health-command", command, "train.py")
+        for command in ("true", "false")
+    ]
+    fit, unfit = map(project.finish, nodes)
+    assert (fit.out, unfit.code, "leaves the job" in unfit.err) == ("1\n", 125, True)
+
+
+def test_a_node_under_suspicion_is_better_than_none():
+    seating = Seating(1, [0, 1], {}, {}, [])
+    for _ in range(2):
+        seating = reseated(seating, Fault(1, "exception", "same"), [0, 1, 2], {})
+    assert seating.seats == [0, 2]
+    assert reseated(seating, None, [1, 2], {0: "it was lost"}).seats == [1, 2]
+    broken = reseated(seating, Fault(1, "device_hardware", "ecc"), [0, 1, 2], {})
+    assert reseated(broken, None, [1, 2], {0: "it was lost"}) is None
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--spares", 1, "--nnodes", "1:2"], "a fixed --nnodes"),
+        (["--spares", 1, "--nnodes", 2, "--node-rank", 3], "Spares take the node ranks after"),
+        (["--spares", 1, "--on", "autodl"], "cannot hold spare nodes"),
+        (["--evict-slow"], "Add --spares"),
+    ],
+)
+def test_refusals(project, words, message):
+    assert project.run(*words, project.script()).is_one_message(2, message)
+
+
+@pytest.fixture
+def five():
+    if why := lacking():
+        pytest.skip(why)
+    with closing(Hosts("abcde")) as hosts:
+        yield hosts
+
+
+def test_a_partition_never_leaves_two_nodes_with_one_rank(project, five):
+    project.script("""
+        import fcntl
+        held = open(f"rank{RANK}.lock", "w")
+        try:
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            mark("split")
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        mark(f"{os.uname().nodename}.has.{RANK}")
+        await_mark("go")
+    """)
+    shape = (
+        "--nnodes",
+        2,
+        "--spares",
+        3,
+        "--master-addr",
+        "nodea",
+        "--node-timeout",
+        2,
+        "--shutdown-timeout",
+        1,
+    )
+    nodes = [
+        project.start(*shape, "--node-rank", n, "train.py", program=five.on(x, GLAUNCH))
+        for n, x in enumerate("abcde")
+    ]
+    project.await_marks("nodea.has.0", "nodeb.has.1")
+    five.cut("a")
+    project.await_marks("nodec.has.0")
+    five.mend("a")
+    five.cut("b")
+    wait_for(lambda: project.has("noded.has.1") or project.has("nodea.has.1"))
+    five.mend("b")
+    wait_for(
+        lambda: sum("stands by" in path.read_text() for path in project.state.rglob("events.jsonl")) == 5
+    )
+    assert [result.code for result in finish(project, nodes)] == [0] * 5
+    assert not project.has("split")
+
+
+def test_a_job_survives_a_dead_a_crashing_and_a_slow_node_with_the_same_weights(project, start):
+    def step():
+        return int((project.path / "steps.log").read_text().split()[-1]) if project.has("steps.log") else -1
+
+    def log_of(node):
+        return "".join(path.read_text() for path in project.base.glob(f"state{node}/runs/*/events.jsonl"))
+
+    job = (ROOT / "benchmarks/healing_job.py", 200)
+    homes = {"env": lambda node: {"GLAUNCH_HOME": f"{project.state}{node}"}}
+    nodes = start("--evict-slow", *job, 0.1, nodes=3, spares=2, **homes)
+    wait_for(lambda: step() > 10)
+    nodes.pop(0).kill()
+    wait_for(lambda: "takes node rank 0" in log_of(3))
+    project.write("crash-1")
+    wait_for(lambda: "takes node rank 1" in log_of(3))
+    nodes += start("--evict-slow", *job, 0.1, nodes=3, spares=2, only=[0], **homes)
+    project.write("slow-2")
+    wait_for(lambda: "has been slow" in log_of(3))
+    results = [project.finish(node) for node in nodes]
+    assert [result.code for result in results] == [0] * 5, results
+    (project.path / "checkpoint.pt").unlink()
+    undisturbed = project.run("--nproc-per-node", 3, "--preload", "torch,torch._dynamo", *job, 0)
+    assert sorted(line for result in results for line in result.lines) == undisturbed.lines
