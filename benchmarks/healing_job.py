@@ -8,6 +8,9 @@ import os
 import socket
 import sys
 import time
+from datetime import timedelta
+from importlib import import_module
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -25,8 +28,13 @@ def happens_once(fault: str) -> bool:
 
 
 def main() -> None:
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", timeout=timedelta(seconds=float(os.environ.get("TIMEOUT", 1800))))
     rank = dist.get_rank()
+    Path(f"rank{rank}.node").write_text(NODE)
+    monitor = None
+    if "HEARTBEATS" in os.environ:  # ft_launcher sees a hang only in a script that sends them.
+        monitor = import_module("nvidia_resiliency_ext.fault_tolerance").RankMonitorClient()
+        monitor.init_workload_monitoring()
     torch.manual_seed(0)
     model = torch.nn.Linear(16, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
@@ -46,6 +54,8 @@ def main() -> None:
         optimizer.zero_grad()
         (parallel(batch) - 1).square().mean().backward()
         optimizer.step()
+        if monitor:
+            monitor.send_heartbeat()
         if rank == 0:
             with open("steps.log", "a") as log:
                 print(time.time(), step, file=log)

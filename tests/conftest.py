@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from glaunch.host.machine_file import read_machine
 from support.hosts import Hosts, lacking
-from support.project import ROOT, Project
+from support.project import ROOT, Project, free_port
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -72,3 +72,18 @@ def pytest_runtest_makereport():
             f"CI has everything that the tests need, so nothing may be skipped: {report.longrepr}"
         )
     return report
+
+
+@pytest.fixture
+def start_nodes(project):
+    """Starts the nodes of a job with spares on this machine. Each has its number in NODE."""
+    port = free_port()
+
+    def start(*words, nodes=2, spares=1, only=None, env=lambda node: {}):
+        shape = ("--nnodes", nodes, "--spares", spares, "--master-addr", "127.0.0.1", "--master-port", port)
+        return [
+            project.start(*shape, "--node-rank", node, *words, env={"NODE": str(node), **env(node)})
+            for node in only or range(nodes + spares)
+        ]
+
+    return start

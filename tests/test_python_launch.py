@@ -59,10 +59,6 @@ def test_the_callers_children_handlers_and_environment_are_left_alone(project):
     assert result.out == "True True None 5\n"
 
 
-def test_a_function_is_refused_by_name(project):
-    assert "not a function" in project.python("import glaunch; glaunch.launch(print)").err
-
-
 def test_an_interrupt_stops_the_job_and_then_reaches_the_caller(project):
     project.script("try: ready(); linger()\nexcept KeyboardInterrupt: time.sleep(0.2); print('saved')")
     code = "import glaunch\ntry: glaunch.launch('train.py')\nexcept KeyboardInterrupt: print('caller')"

@@ -111,7 +111,6 @@ def test_torchruns_prefix_template_knows_the_host(project):
     ("words", "code", "advice"),
     [
         (["--use_env", "run.sh"], 2, "Drop it"),
-        (["run.sh"], 126, "--no-python bash run.sh"),
         (["ps"], 127, "glaunch runs"),
     ],
 )

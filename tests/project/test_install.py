@@ -83,7 +83,7 @@ def test_the_wheel(project, built, version):
         None
     }
     write_kineto(project.path / "traces", 2, late={1: 20_000})
-    assert project.run("analyze", "traces", **glaunch).out.startswith("rank 1 arrives")
+    assert project.run("analyze", "traces", **glaunch).out.startswith("Rank 1 holds")
     plan = project.plan("--tp", 2, "--set", "numa.memory=none", script, **glaunch)
     assert (plan["workers"][1]["coords"]["tp"], plan["workers"][1]["memory"]) == (1, None)
 

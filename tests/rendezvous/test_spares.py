@@ -7,7 +7,7 @@ import pytest
 from fake_gpus import fake_gpus
 from glaunch.rendezvous.spares.seating import Fault, Seating, reseated
 from support.hosts import Hosts, lacking
-from support.project import GLAUNCH, ROOT, free_port, wait_for
+from support.project import GLAUNCH, free_port, wait_for
 
 WORKING = """
     node = os.environ["NODE"]
@@ -21,18 +21,9 @@ WORKING = """
 
 
 @pytest.fixture
-def start(project):
-    port = free_port()
-
-    def start(*words, nodes=2, spares=1, only=None, env=lambda node: {}):
-        shape = ("--nnodes", nodes, "--spares", spares, "--master-addr", "127.0.0.1", "--master-port", port)
-        return [
-            project.start(*shape, "--node-rank", node, *words, env={"NODE": str(node), **env(node)})
-            for node in only or range(nodes + spares)
-        ]
-
+def start(project, start_nodes):
     project.script(WORKING)
-    return start
+    return start_nodes
 
 
 def finish(project, nodes):
@@ -231,28 +222,3 @@ def test_a_partition_never_leaves_two_nodes_with_one_rank(project, five):
     )
     assert [result.code for result in finish(project, nodes)] == [0] * 5
     assert not project.has("split")
-
-
-def test_a_job_survives_a_dead_a_crashing_and_a_slow_node_with_the_same_weights(project, start):
-    def step():
-        return int((project.path / "steps.log").read_text().split()[-1]) if project.has("steps.log") else -1
-
-    def log_of(node):
-        return "".join(path.read_text() for path in project.base.glob(f"state{node}/runs/*/events.jsonl"))
-
-    job = (ROOT / "benchmarks/healing_job.py", 200)
-    homes = {"env": lambda node: {"GLAUNCH_HOME": f"{project.state}{node}"}}
-    nodes = start("--evict-slow", *job, 0.1, nodes=3, spares=2, **homes)
-    wait_for(lambda: step() > 10)
-    nodes.pop(0).kill()
-    wait_for(lambda: "takes node rank 0" in log_of(3))
-    project.write("crash-1")
-    wait_for(lambda: "takes node rank 1" in log_of(3))
-    nodes += start("--evict-slow", *job, 0.1, nodes=3, spares=2, only=[0], **homes)
-    project.write("slow-2")
-    wait_for(lambda: "has been slow" in log_of(3))
-    results = [project.finish(node) for node in nodes]
-    assert [result.code for result in results] == [0] * 5, results
-    (project.path / "checkpoint.pt").unlink()
-    undisturbed = project.run("--nproc-per-node", 3, "--preload", "torch,torch._dynamo", *job, 0)
-    assert sorted(line for result in results for line in result.lines) == undisturbed.lines

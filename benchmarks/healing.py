@@ -1,0 +1,211 @@
+"""Restarts and goodput under faults, beside torchrun and, if `nvidia-resiliency-ext` is installed, ft_launcher.
+
+    .venv/bin/python benchmarks/healing.py [restart] [death] [goodput]
+
+The variable SECONDS_OF_GOODPUT shortens the last from 600.
+"""
+
+import os
+import random
+import shutil
+import signal
+import socket
+import statistics
+import subprocess
+import sysconfig
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+
+from harness import ROOT, Bench, medians, print_header, print_row, run_measures
+
+JOB = (str(ROOT / "benchmarks/healing_job.py"), "1000000")
+FT_LAUNCHER = Path(sysconfig.get_path("scripts"), "ft_launcher")
+NODES, SPARES, BETWEEN_FAULTS, HANG_TIMEOUT = 2, 2, 30, "3"
+FAILING_ONCE = """
+import os, sys, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+optimizer = torch.optim.AdamW(model.parameters())
+model(torch.ones(8)).sum().backward()
+optimizer.step()
+if dist.get_rank() == 1:
+    time.sleep(float(sys.argv[1]) * (is_first := os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"))
+    print(time.time(), flush=True)
+    if is_first:
+        raise RuntimeError("injected")
+dist.barrier()
+"""
+# By default torchrun's store outlives the attempt, and its stale keys make some restarts fail or hang.
+FRESH_STORE = ("env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1")
+
+
+def restart(bench: Bench) -> None:
+    script = bench.script("failing.py", FAILING_ONCE)
+
+    def measure(launcher: Sequence[str], after: str) -> float:
+        command = [*launcher, "--nproc-per-node", "2", "--max-restarts", "1", script, after]
+        failed, reduced = map(float, bench.start(command, subprocess.PIPE).communicate()[0].split())
+        return reduced - failed
+
+    preloading = (*bench.glaunch, "--preload", "torch")
+    cases = {
+        "Exception to the next all-reduce, with an optimizer, no flag": (bench.glaunch, "6"),
+        "The same in the first step": (bench.glaunch, "0"),
+        "With `--preload torch`": (preloading, "3"),
+        "The same in the first step, with it": (preloading, "0"),
+    }
+    measures = (partial(measure, *case) for case in (((*FRESH_STORE, *bench.torchrun), "0"), *cases.values()))
+    theirs, *ours = medians(3, *measures)
+    for title, seconds in zip(cases, ours, strict=True):
+        print_row(title, f"{theirs:.2f} s", f"{seconds:.2f} s", f"{theirs / seconds:.1f}")
+
+
+class Cluster:
+    """Nodes on this machine, in a folder of their own."""
+
+    def __init__(self, bench: Bench, name: str) -> None:
+        shutil.rmtree(folder := bench.folder / "job", ignore_errors=True)
+        folder.mkdir()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._port = free.getsockname()[1]
+        self._bench, self._name, self.folder = replace(bench, folder=folder), name, folder
+        self._nodes: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(self, node: int) -> None:
+        variables, command = self._command(node)
+        bench = replace(self._bench, environment={**self._bench.environment, "NODE": str(node), **variables})
+        self._nodes[node] = bench.start(
+            [*command, "--nnodes", str(NODES), "--max-restarts", "1000", *JOB, "0.1"]
+        )
+
+    def kill(self, node: int) -> None:
+        root = psutil.Process((launcher := self._nodes.pop(node)).pid)
+        victims = [root, *root.children(recursive=True)]
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in victims:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+        launcher.wait()
+
+    def repair(self) -> None:
+        for node in range(NODES + SPARES):
+            if node not in self._nodes or self._nodes[node].poll() is not None:
+                self.start(node)
+
+    def victim(self) -> int:
+        """Never node 0, which holds the peers' rendezvous."""
+        return max(int((self.folder / f"rank{rank}.node").read_text()) for rank in range(NODES))
+
+    def steps(self) -> list[tuple[float, int]]:
+        lines = (
+            (self.folder / "steps.log").read_text().splitlines()
+            if (self.folder / "steps.log").exists()
+            else []
+        )
+        return [(float(moment), int(step)) for moment, step in map(str.split, lines)]
+
+    def await_step(self, after: float) -> float:
+        while not (later := [moment for moment, _ in self.steps() if moment > after]):
+            if time.time() > after + 180:
+                raise SystemExit(f"{self._name} makes no step")
+            time.sleep(0.02)
+        return later[0]
+
+    def close(self) -> None:
+        for node in [node for node, launcher in self._nodes.items() if launcher.poll() is None]:
+            self.kill(node)
+
+    def _command(self, node: int) -> tuple[Mapping[str, str], list[str]]:
+        if self._name == "glaunch":
+            where = ["--master-addr", "127.0.0.1", "--master-port", str(self._port), "--node-rank", str(node)]
+            healing = [
+                "--spares",
+                str(SPARES),
+                "--evict-slow",
+                "--hang-timeout",
+                HANG_TIMEOUT,
+                "--restart-delay",
+                "0",
+            ]
+            return {}, [*self._bench.glaunch, *where, *healing]
+        quick = f"is_host={not node},keep_alive_interval=1,keep_alive_max_attempt=3,last_call_timeout=1,join_timeout=900"
+        where = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{self._port}", "--rdzv-conf", quick]
+        if self._name == "torchrun":
+            return {"TIMEOUT": "10"}, [*FRESH_STORE, *self._bench.torchrun, *where]
+        watching = ["--ft-rank-heartbeat-timeout", HANG_TIMEOUT, "--ft-workload-check-interval", "0.5"]
+        watching += ["--ft-initial-rank-heartbeat-timeout", "60", "--monitor-interval", "0.1"]
+        return {"HEARTBEATS": "1"}, [
+            *FRESH_STORE,
+            str(FT_LAUNCHER),
+            *where,
+            *watching,
+            "--ignore-missing-fault-tol-cfg",
+        ]
+
+
+@contextmanager
+def warm(bench: Bench, name: str) -> Iterator[Cluster]:
+    cluster = Cluster(bench, name)
+    try:
+        cluster.repair()
+        cluster.await_step(time.time())
+        time.sleep(15)
+        yield cluster
+    finally:
+        cluster.close()
+
+
+def each_launcher(title: str, measure: Callable[[str], str]) -> None:
+    names = ["glaunch", "torchrun", *["ft_launcher"] * FT_LAUNCHER.exists()]
+    print_header("", *names)
+    print_row(title, *map(measure, names))
+
+
+def death(bench: Bench) -> None:
+    def measure(name: str) -> str:
+        with warm(bench, name) as cluster:
+            times = []
+            for _ in range(SPARES):
+                victim, began = cluster.victim(), time.time()
+                cluster.kill(victim)
+                times.append(cluster.await_step(time.time() + 0.02) - began)
+                time.sleep(5)
+            return f"{statistics.fmean(times):.2f} s"
+
+    each_launcher("A node's death to the end of the next step", measure)
+
+
+def goodput(bench: Bench) -> None:
+    seconds = int(os.environ.get("SECONDS_OF_GOODPUT", 600))
+    kinds = [
+        kind for _ in range(seconds // BETWEEN_FAULTS // 4) for kind in ("crash", "hang", "dead", "slow")
+    ]
+    random.Random(7).shuffle(kinds)
+
+    def measure(name: str) -> str:
+        with warm(bench, name) as cluster:
+            before, began = cluster.steps(), time.time()
+            pace = statistics.median(after[0] - one[0] for one, after in pairwise(before))
+            for kind in kinds:
+                victim = cluster.victim()
+                mark = cluster.folder / f"{'once-' * (kind != 'slow')}{kind}-{victim}"
+                cluster.kill(victim) if kind == "dead" else mark.touch()
+                time.sleep(BETWEEN_FAULTS - 10)
+                cluster.repair()
+                time.sleep(10)
+                mark.unlink(missing_ok=True)
+            kept, spent = (cluster.steps()[-1][1] - before[-1][1]) * pace, time.time() - began
+            return f"{kept / spent:.0%}, {spent - kept:.0f} s lost"
+
+    each_launcher(f"Goodput over {len(kinds) * BETWEEN_FAULTS} s", measure)
+
+
+if __name__ == "__main__":
+    run_measures(restart, death, goodput)
