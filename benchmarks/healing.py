@@ -135,7 +135,8 @@ class Cluster:
                 "0",
             ]
             return {}, [*self._bench.glaunch, *where, *healing]
-        quick = f"is_host={not node},keep_alive_interval=1,keep_alive_max_attempt=3,last_call_timeout=1,join_timeout=900"
+        quick = f"is_host={not node},keep_alive_interval=1,keep_alive_max_attempt=3"
+        quick += ",last_call_timeout=1,join_timeout=900"
         where = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{self._port}", "--rdzv-conf", quick]
         if self._name == "torchrun":
             return {"TIMEOUT": "10"}, [*FRESH_STORE, *self._bench.torchrun, *where]

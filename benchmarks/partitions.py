@@ -28,7 +28,8 @@ from glaunch.rendezvous.params import RendezvousParams
 from glaunch.rendezvous.spares.election import Election
 from harness import ROOT
 
-LETTERS, AT_ONCE, PATIENCE = "abcde", 10, 90
+LETTERS, AT_ONCE, PATIENCE = "abcde", 20, 90
+QUICKLY = "--master-addr nodea --node-timeout 2 --shutdown-timeout 0.5"
 # A rank holds a lock, so two nodes with one rank show. It ignores SIGTERM, as one that is saving does.
 WORKER = """
 trap '' TERM
@@ -56,7 +57,7 @@ def history(seed: int) -> str:
     with closing(hosts), tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "work.sh").write_text(WORKER)
-        flags = f"--nnodes {size} --spares {5 - size} --master-addr nodea --node-timeout 2 --shutdown-timeout 0.5".split()
+        flags = f"--nnodes {size} --spares {5 - size} {QUICKLY}".split()
         nodes = {
             letter: subprocess.Popen(
                 hosts.on(letter, sys.executable, "-m", "glaunch", *flags, "--node-rank", number, "work.sh"),
@@ -167,14 +168,17 @@ def simulated_election(count: int) -> None:
         others = [node(position, loop) for position in range(1, count)]
         for other in others:
             other._join(other._wait())
-        loop.until(lambda: False)
+        while not loop.until(lambda: False, 0.5):
+            for other in others:  # Its attempt is over at once.
+                other._used = other.seating.epoch * other.seating.is_chosen or other._used
     try:
         first.await_seat(True)
         for _ in range(3):
+            time.sleep(1)
             began, used = time.perf_counter(), time.process_time()
             first.await_seat(True)
             print(
-                f"{count} nodes: {time.perf_counter() - began:.2f} s, with {time.process_time() - used:.2f} s of node 0's CPU"
+                f"{count} nodes: {time.perf_counter() - began:.2f} s, {time.process_time() - used:.2f} s of CPU"
             )
     finally:
         os.kill(child, 9)

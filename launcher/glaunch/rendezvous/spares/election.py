@@ -21,11 +21,11 @@ from glaunch.rendezvous.base import Decision, NotNeededError, host_name
 from glaunch.rendezvous.connection import Message
 from glaunch.rendezvous.join_wait import Wait
 from glaunch.rendezvous.params import RendezvousParams
-from glaunch.rendezvous.spares.post import Address, Answer, Post
+from glaunch.rendezvous.spares.post import ANSWER_TIME, Address, Answer, Post
 from glaunch.rendezvous.spares.seating import Fault, Member, Seating, members_from_json, reseated
 from glaunch.system.addresses import is_loopback
 
-_ANSWER_TIME, _BETWEEN_LOOKS, _AFTER_A_DEFEAT = 1.0, 1.0, 2.0
+_BETWEEN_LOOKS, _AFTER_A_DEFEAT = 1.0, 2.0
 _TURN, _LATE_SPARES = 0.05, 10.0
 
 
@@ -105,17 +105,14 @@ class Election:
     def greet_first_node(self) -> None:
         """A node 0 that is started again knows no one, and waits at the master address."""
         if 0 not in self.seating.seats:
-            self._post.ask(
-                self._contact, self._question("look", seating=self.seating), _ANSWER_TIME, self._learn
-            )
+            self._post.ask({0: self._contact}, self._question("look", seating=self.seating), lambda *_: None)
 
     def close(self, ending: Decision | None) -> None:
         if ending:
-            answers: list[Answer] = []
-            for node in (others := self._others()):
-                self._post.ask(
-                    self._address(node), self._question("end", decision=ending), _ANSWER_TIME, answers.append
-                )
+            answers: dict[int, Answer] = {}
+            self._post.ask(
+                others := self._others(), self._question("end", decision=ending), answers.__setitem__
+            )
             self._loop.until(lambda: len(answers) == len(others))
         self._post.close()
 
@@ -177,7 +174,7 @@ class Election:
             )
             return
         term = self._term = self._term + 1
-        targets = {node: self._address(node) for node in self._others()}
+        targets = self._others()
         answers = self._ask(targets, wait, "vote", term=term)
         heard = {node: answer for node, answer in answers.items() if isinstance(answer, dict)}
         heard[self._id] = self._state() | {"is_granted": self._term == term}
@@ -213,10 +210,11 @@ class Election:
             )
             self._quiet_until = now + _AFTER_A_DEFEAT * random.uniform(1, 1.5)
             return False
+        names = messages.some_of(list(map(last.name, silent)))
         self._obstacle = (
-            f"{messages.some_of(list(map(last.name, silent)))} to stop its workers, since it does not answer"
+            f"{names} to stop its workers, since it does not answer" if silent else "the other nodes"
         )
-        fence = params.node_timeout / 2 + params.shutdown_timeout + _ANSWER_TIME
+        fence = params.node_timeout / 2 + params.shutdown_timeout + ANSWER_TIME
         return all(now - since >= fence for since in self._silent_since.values())
 
     def _next(
@@ -251,8 +249,8 @@ class Election:
         self._quiet_until = time.monotonic() + _AFTER_A_DEFEAT
         return None
 
-    def _others(self) -> list[int]:
-        return [node for node in self._members if node != self._id]
+    def _others(self) -> dict[int, Address]:
+        return {node: self._address(node) for node in self._members if node != self._id}
 
     def _address(self, node: int) -> Address:
         return self._members[node].address, self._members[node].port
@@ -272,9 +270,7 @@ class Election:
             if isinstance(own := answers[node], dict):  # It may have been started again.
                 self._meet({node: Member(*own["member"])._replace(address=targets[node][0])})
 
-        question = self._question(kind, **content)
-        for node, address in targets.items():
-            self._post.ask(address, question, _ANSWER_TIME + len(targets) / 200, partial(take, node))
+        self._post.ask(targets, self._question(kind, **content), take)
         wait.until(lambda: len(answers) == len(targets))
         return answers
 
@@ -326,7 +322,7 @@ class Election:
         if question["kind"] == "vote" and question["term"] > self._term and not self._is_seated():
             self._term = question["term"]
             if question["id"] < self._id or self._id not in self.seating.seats:
-                self._quiet_until = time.monotonic() + 1.5 * _ANSWER_TIME + self._turn()
+                self._quiet_until = time.monotonic() + 1.5 * ANSWER_TIME + self._turn()
             return True
         if question["kind"] == "accept" and question["seating"][0] == self._term:
             self._learn(question)

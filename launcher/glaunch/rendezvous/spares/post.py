@@ -4,8 +4,9 @@ import errno
 import json
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 from glaunch.process.event_loop import EventLoop
@@ -18,7 +19,7 @@ Answer = Message | Literal["dead", "silent"]
 """A node is dead if its machine refuses the call: its launcher has gone, and has taken its workers along."""
 
 _LONGEST_MESSAGE, _MOST_CALLERS = 1 << 20, 2048
-_CALLERS_TIME = 5.0
+ANSWER_TIME, _CALLERS_TIME = 1.0, 10.0
 
 
 class Post:
@@ -34,12 +35,16 @@ class Post:
         loop.listen(self._listener.fileno(), self._accept)
 
     def ask(
-        self, address: Address, question: Message, timeout: float, done: Callable[[Answer], None]
+        self, targets: Mapping[int, Address], question: Message, done: Callable[[int, Answer], None]
     ) -> None:
-        try:
-            _Call(self, address, {**question, "nonce": os.urandom(8).hex()}, timeout, done)
-        except OSError:
-            done("silent")
+        """`done` is called once for each node."""
+        nonce = os.urandom(8).hex()
+        letter = self._signed("question", {**question, "nonce": nonce})
+        for node, address in targets.items():
+            try:
+                _Call(self, address, letter, nonce, ANSWER_TIME + len(targets) / 200, partial(done, node))
+            except OSError:
+                done(node, "silent")
 
     def close(self) -> None:
         self.loop.forget(self._listener.fileno())
@@ -59,8 +64,8 @@ class Post:
         link.limit = _LONGEST_MESSAGE
         return link
 
-    def send(self, link: Connection, role: str, content: Message) -> None:
-        link.send("post", body=(body := json.dumps(content)), proof=proof(self._key, role, body))
+    def _signed(self, role: str, content: Message) -> Message:
+        return {"body": (body := json.dumps(content)), "proof": proof(self._key, role, body)}
 
     def _accept(self) -> None:
         def hang_up() -> None:
@@ -69,7 +74,10 @@ class Post:
             link.close()
 
         def reply(question: Message) -> None:
-            self.send(link, f"answer {question['nonce']}", self._answer(question, plain(origin[0])))
+            link.send(
+                "post",
+                **self._signed(f"answer {question['nonce']}", self._answer(question, plain(origin[0]))),
+            )
             hang_up()
 
         with suppress(OSError):
@@ -82,9 +90,16 @@ class Post:
 
 class _Call:
     def __init__(
-        self, post: Post, address: Address, question: Message, timeout: float, done: Callable[[Answer], None]
+        self,
+        post: Post,
+        address: Address,
+        letter: Message,
+        nonce: str,
+        timeout: float,
+        done: Callable[[Answer], None],
     ) -> None:
-        self._post, self._loop, self._question, self._done = post, post.loop, question, done
+        self._post, self._loop, self._done = post, post.loop, done
+        self._letter, self._nonce = letter, nonce
         # The first IPv4 address, since a host that has both may be reachable by only that one.
         family, _, _, _, target = min(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))
         self._socket = socket.socket(family)
@@ -100,9 +115,9 @@ class _Call:
         self._loop.forget(self._socket.fileno())
         if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             return self._fail(code)
-        role = f"answer {self._question['nonce']}"
+        role = f"answer {self._nonce}"
         self._link = self._post.link(self._socket, role, self._end, lambda: self._end("silent"))
-        return self._post.send(self._link, "question", self._question)
+        return self._link.send("post", **self._letter)
 
     def _fail(self, code: int) -> None:
         self._end("dead" if code == errno.ECONNREFUSED else "silent")
