@@ -27,6 +27,7 @@ from harness import ROOT, Bench, medians, print_header, print_row, run_measures
 
 JOB = (str(ROOT / "benchmarks/healing_job.py"), "1000000")
 FT_LAUNCHER = Path(sysconfig.get_path("scripts"), "ft_launcher")
+PATIENCE = 60
 NODES, SPARES, BETWEEN_FAULTS, HANG_TIMEOUT = 2, 2, 30, "3"
 FAILING_ONCE = """
 import os, sys, time, torch, torch.distributed as dist
@@ -113,8 +114,8 @@ class Cluster:
 
     def await_step(self, after: float) -> float:
         while not (later := [moment for moment, _ in self.steps() if moment > after]):
-            if time.time() > after + 180:
-                raise SystemExit(f"{self._name} makes no step")
+            if time.time() > after + PATIENCE:
+                raise TimeoutError(f"no step in {PATIENCE} s")
             time.sleep(0.02)
         return later[0]
 
@@ -164,9 +165,15 @@ def warm(bench: Bench, name: str) -> Iterator[Cluster]:
 
 
 def each_launcher(title: str, measure: Callable[[str], str]) -> None:
+    def or_failure(name: str) -> str:
+        try:
+            return measure(name)
+        except TimeoutError as error:
+            return str(error)
+
     names = ["glaunch", "torchrun", *["ft_launcher"] * FT_LAUNCHER.exists()]
     print_header("", *names)
-    print_row(title, *map(measure, names))
+    print_row(title, *map(or_failure, names))
 
 
 def death(bench: Bench) -> None:

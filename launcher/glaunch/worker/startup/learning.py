@@ -8,6 +8,7 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any
 
+_HERE = os.path.dirname(__file__)
 _LATE_IMPORT = "torch._dynamo"
 _OF_TORCH = (b"TORCH", b"PYTORCH", b"TRITON", b"CUDA")
 _MACHINERY = ("importlib", "importlib.util", "os", "collections.abc", "_collections_abc")
@@ -54,17 +55,18 @@ class Learner:
             ):
                 frame = frame.f_back
             is_foreseen = not self._told and caller and caller.f_globals.get("__name__") == "__main__"
-            if not (frame or is_foreseen):
+            direct = _caller(sys._getframe(1), "<frozen")
+            is_the_probes = direct and direct.f_code.co_filename.startswith(_HERE)
+            if not (frame or is_foreseen or is_the_probes):
                 self._changed.add(os.fsencode(name))
             change(name, *value)
 
         return noted
 
 
-def _caller(frame: Any) -> Any:
+def _caller(frame: Any, skipped: str | tuple[str, ...] = ("<frozen", _HERE)) -> Any:
     while frame and (
-        frame.f_code.co_filename.startswith(("<frozen", os.path.dirname(__file__)))
-        or frame.f_globals.get("__name__") in _MACHINERY
+        frame.f_code.co_filename.startswith(skipped) or frame.f_globals.get("__name__") in _MACHINERY
     ):
         frame = frame.f_back
     return frame
