@@ -22,6 +22,7 @@ NO_EFFECT = "Accepted for torchrun's sake, without effect"
 
 LAYOUT_KEYS = ("tp", "pp", "dp", "cp", "ep", "etp", "ffn_sp", "order", "start_port")
 PER_ACCELERATOR = "accelerator"
+NO_PRELOAD = ("none",)
 _size = optional(between(1, 2**32))
 
 

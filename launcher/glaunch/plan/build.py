@@ -38,7 +38,7 @@ class Planner:
         """`devices` are the variables that show the workers their GPUs."""
         self.job, self.context, self.registry, self.given = job, here, registry, given
         self._inherited = inherited = {**os.environ, **job.env, **devices}
-        self._devices = devices
+        self.devices = devices
         self.rdzv = self._planned_for = rendezvous_info(job, here.run_id, here.cluster)
         self._bare_node = _bare_node(job, inherited)
         self._size = worker_count(job, self._bare_node)
@@ -65,7 +65,7 @@ class Planner:
 
     def plan_with(self, devices: Mapping[str, str]) -> Plan:
         """For the GPUs that the job has got, which need not be those that it was planned for."""
-        self._devices, self._inherited = devices, {**self._inherited, **devices}
+        self.devices, self._inherited = devices, {**self._inherited, **devices}
         return self._plan(self._planned_for)
 
     def corrected(self, plan: Plan, rdzv: RendezvousInfo) -> Plan:
@@ -139,7 +139,7 @@ class Planner:
     ) -> Worker:
         weak, strong = environment.variables(self.job, rdzv, node, worker)
         folder = self.context.run_folder
-        strong = {**self._devices, **strong}
+        strong = {**self.devices, **strong}
         strong |= {**fixed, ARTIFACTS: f"{folder}/artifacts/{worker.rank}", INPUTS: f"{folder}/inputs"}
         worker = replace(worker, env={**strong, **weak, **self.job.env, **strong})
         if added := _plugin_variables(self.job, worker, self.registry):

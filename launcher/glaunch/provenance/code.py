@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from glaunch.masking import secret_values
+from glaunch.masking import find_secrets, secret_values
 from glaunch.remote.private_files import is_private
 from glaunch.runs.storage import state_folder
 
@@ -154,5 +154,7 @@ def _content(
     with open(full, "rb") as file:
         content = file.read(room)
     text = content.decode(errors="replace")
-    has_secret = any(secret in text for secret in secrets) or secret_values({"file": text}, ())
+    # In a program, much that only might be a secret is a variable's name.
+    found = secret_values({"file": text}, ()) if path.endswith(".py") else find_secrets({"file": text})
+    has_secret = found or any(secret in text for secret in secrets)
     return "it may hold a credential" if has_secret or is_private(full, path, status.st_size) else content

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 
 from glaunch.plan.build import Planner
+from glaunch.plan.command import interpreter
 from glaunch.plan.model import Plan, planned_ports
 from glaunch.plan.profiling import profile_folder
 from glaunch.plan.rendezvous import join_timeout
@@ -57,8 +58,15 @@ def make_rendezvous(
         from glaunch.rendezvous.spares.rendezvous import WithSpares
 
         awaits_lost_nodes = not cluster or cluster.replaces_nodes
+        own = params._replace(position=job.node_rank)
         return WithSpares(
-            params._replace(position=job.node_rank), job.spares, loop, health, awaits_lost_nodes
+            own,
+            job.spares,
+            loop,
+            health,
+            awaits_lost_nodes,
+            interpreter(job),
+            {**os.environ, **job.env, **planner.devices},
         )
     if rdzv.backend != "static":
         from glaunch.rendezvous.elastic import Elastic

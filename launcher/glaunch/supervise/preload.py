@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from glaunch import messages
-from glaunch.config.job import Job
+from glaunch.config.job import NO_PRELOAD, Job
 from glaunch.placement.threads import thread_variables
 from glaunch.plan.command import runs_directly
 from glaunch.plan.environment import RESERVED
@@ -13,7 +13,6 @@ from glaunch.plan.profiling import with_startup_folder
 from glaunch.process.event_loop import EventLoop
 from glaunch.process.reaper_client import ReaperClient
 
-NO_PRELOAD = "none"
 _QUIET = 2.0
 """So long after a worker's last import, its start-up is taken to be over."""
 
@@ -35,7 +34,7 @@ class Preloading:
     def begin(self, plan: Plan) -> None:
         """It goes on while the nodes meet."""
         self._plan = plan
-        if self._job.preload and self._job.preload != (NO_PRELOAD,):
+        if self._job.preload and self._job.preload != NO_PRELOAD:
             if runs_directly(self._job):
                 self._give_up("it needs a Python script or module")
             else:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from glaunch import messages
+from glaunch.config.job import NO_PRELOAD
 from glaunch.config.resolve import default_accelerate_config
 from glaunch.diagnosis.probes import Probes
 from glaunch.errors import LAUNCHER_FAILED, GlaunchError, reason
@@ -200,7 +201,9 @@ class _Supervisor:
         if self._preloading and number:
             self._preloading.prepare()
         self._probes.learns = bool(self._preloading and self._preloading.is_learning)
-        self._probes.restart_follows = rendezvous.restarts < self._job.max_restarts
+        self._probes.restart_follows = (
+            rendezvous.restarts < self._job.max_restarts and self._job.preload != NO_PRELOAD
+        )
         self._loop.until(
             lambda: not self._reaper.is_preloading or self._loop.is_ending or rendezvous.abort_reason
         )

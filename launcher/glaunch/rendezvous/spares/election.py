@@ -21,6 +21,7 @@ from glaunch.rendezvous.base import Decision, NotNeededError, host_name
 from glaunch.rendezvous.connection import Message
 from glaunch.rendezvous.join_wait import Wait
 from glaunch.rendezvous.params import RendezvousParams
+from glaunch.rendezvous.spares.pairs import fault_of_pairs
 from glaunch.rendezvous.spares.post import ANSWER_TIME, Address, Answer, Post
 from glaunch.rendezvous.spares.seating import Fault, Member, Seating, members_from_json, reseated
 from glaunch.system.addresses import is_loopback
@@ -67,6 +68,7 @@ class Election:
         self.modules: list[str] = []
         """What the workers import, for a spare to warm up with."""
         self.on_standing_by: Callable[[], None] = lambda: None
+        self.failed_pairs: Callable[[], list[int] | None] = list
         self._term = self._used = 0
         self._ending: Decision | None = None
         self._quiet_until = 0.0
@@ -224,6 +226,9 @@ class Election:
         # A fault counts once, and only from the attempt that has just ended.
         faults = (answer["standing"][2] for answer in heard.values() if answer["used"] == last.epoch)
         fault = next((Fault(*found) for found in faults if found), None)
+        fault = fault or fault_of_pairs(
+            last.seats, {node: answer["cut_from"] for node, answer in heard.items()}
+        )
         unfit = dict.fromkeys(last.seats, "it was lost" if last.epoch else "it has not come")
         unfit |= {
             node: f"its health check failed: {answer['health']}"
@@ -275,7 +280,8 @@ class Election:
         return answers
 
     def _state(self) -> Message:
-        health = None if self.is_busy else self._health(self.seating.epoch)
+        cut_from = self.failed_pairs()
+        health = None if self.is_busy or cut_from is None else self._health(self.seating.epoch)
         state = {
             "id": self._id,
             "term": self._term,
@@ -285,6 +291,7 @@ class Election:
         }
         return {
             **state,
+            "cut_from": cut_from,
             "member": self._own,
             "standing": self.standing,
             "modules": self.modules,

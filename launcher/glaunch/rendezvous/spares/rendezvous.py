@@ -1,15 +1,17 @@
 """The rendezvous of a job with spares: an election, and then a static meeting of the seated nodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from glaunch import messages
 from glaunch.errors import GlaunchError
+from glaunch.plan.environment import rendezvous_variables
 from glaunch.plan.rendezvous import RendezvousInfo
 from glaunch.process.event_loop import EventLoop
 from glaunch.rendezvous.base import Decide, Decision, Rendezvous, Report, Snapshots
 from glaunch.rendezvous.params import RendezvousParams
 from glaunch.rendezvous.spares.election import Election, NoSpareError, Standing
+from glaunch.rendezvous.spares.pairs import PairChecks
 from glaunch.rendezvous.spares.seating import Fault, Seating
 from glaunch.rendezvous.static_client import StaticClient
 from glaunch.rendezvous.static_server import StaticServer
@@ -26,12 +28,18 @@ class WithSpares(Rendezvous):
         loop: EventLoop,
         health: Callable[[int], str | None],
         awaits_lost_nodes: bool,
+        python: str,
+        environment: Mapping[str, str],
     ) -> None:
+        """`python` and `environment` are the workers'."""
         super().__init__(params.rdzv)
         self._params, self._loop, self._awaits_lost_nodes = params, loop, awaits_lost_nodes
         self._master_port = HeldPort(None)
         self._election = Election(params, spares, self._master_port.number, loop, health)
         self._election.on_standing_by = lambda: self.on_standing_by(self._election.modules)
+        self._pairs, self._environment = PairChecks(python), environment
+        self._election.failed_pairs = self._pairs.failed
+        self._is_unexplained = False
         self._group: Rendezvous | None = None
         self._seating = self._election.seating
         self._slow: tuple[int, str] | None = None
@@ -47,6 +55,9 @@ class WithSpares(Rendezvous):
         raise AttributeError("it is the group's")
 
     def meet(self) -> RendezvousInfo:
+        self._leave_group()
+        if self._is_unexplained:
+            self._pairs.start(self._seating, self._params.position, self._environment)
         while True:
             self._leave_group()
             self._election.standing = self._election.standing._replace(
@@ -57,6 +68,7 @@ class WithSpares(Rendezvous):
             except NoSpareError as error:
                 self._ending = Decision("failed", error.exit_code, str(error))
                 raise
+            self._pairs.stop()
             self.attempt, self.restarts, self.has_run = seating.attempt, seating.restarts, seating.attempt > 0
             self.story = [*self.story, *seating.story]
             try:
@@ -88,6 +100,10 @@ class WithSpares(Rendezvous):
         decision = self._group.agree(report, with_eviction)
         self.decides, self._slow = self._group.decides, None
         self._election.standing = Standing(fault=self._fault(decision))
+        cause = decision.cause or {}
+        self._is_unexplained = (
+            bool(cause) and not decision.absent and (not cause["ranks"] or cause["kind"] == "connection")
+        )
         self._ending = decision if self.decides and not decision.should_restart else None
         return decision
 
@@ -115,6 +131,7 @@ class WithSpares(Rendezvous):
 
     def close(self, why: str | None = None) -> None:
         self._leave_group(why)
+        self._pairs.stop()
         self._election.close(self._ending)
         self._master_port.release()
 
@@ -135,6 +152,7 @@ class WithSpares(Rendezvous):
         group.take_snapshots = lambda done, may_wake: self.take_snapshots(done, may_wake)
         rdzv = group.meet()
         self.listener = group.listener
+        self._environment = {**rendezvous_variables(rdzv, self._environment), **self._environment}
         if not seat:
             self._greet()
         return rdzv

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 _STRIKES = 2
+_MEASURED = {"slow": "it has been slow for long", "link": "an all-reduce with its neighbours failed"}
 
 
 class Member(NamedTuple):
@@ -105,7 +106,7 @@ def _with_evidence(seating: Seating, fault: Fault) -> Seating:
     if fault.signature in seating.of_the_program:
         return seating
     strikes = seating.suspect[1] + 1 if seating.suspect and seating.suspect[0] == node else 1
-    if strikes < _STRIKES and fault.kind != "slow":
+    if strikes < _STRIKES and fault.kind not in _MEASURED:
         return seating._replace(suspect=(node, strikes))
-    why = "it has been slow for long" if fault.kind == "slow" else f"the last {strikes} faults were there"
+    why = _MEASURED.get(fault.kind, f"the last {strikes} faults were there")
     return seating._replace(evicted={**seating.evicted, node: Eviction(why, fault.signature)}, suspect=None)
