@@ -1,6 +1,6 @@
-"""Restarts and `--preload` beside torchrun, and what hang detection costs a step.
+"""`--preload` beside torchrun, and what hang detection costs a step.
 
-.venv/bin/python benchmarks/restarts.py [restart] [eight] [memory] [watch]
+.venv/bin/python benchmarks/restarts.py [eight] [memory] [watch]
 """
 
 import statistics
@@ -13,18 +13,6 @@ import psutil
 from harness import Bench, medians, print_header, print_row, run_measures
 
 PRELOAD = ("--preload", "torch")
-FAILING_ONCE = """
-import os, time
-started = time.time()
-import torch, torch.distributed as dist
-dist.init_process_group("gloo")
-dist.all_reduce(torch.ones(1))
-if dist.get_rank() == 1:
-    print(started, time.time(), flush=True)
-    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-        raise RuntimeError("injected")
-dist.barrier()
-"""
 FIRST_ALL_REDUCE = """
 import time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
@@ -58,27 +46,6 @@ def calls(depth):
     return calls(depth - 1) if depth else min(timeit.repeat(lambda: dist.all_reduce(tensor), number=200, repeat=100))
 print(calls(26) / 200)
 """
-
-
-def restart(bench: Bench) -> None:
-    words = ["--nproc-per-node", "2", "--max-restarts", "1", bench.script("failing.py", FAILING_ONCE)]
-
-    def measure(launcher: Sequence[str]) -> tuple[float, float]:
-        printed = bench.start([*launcher, *words], subprocess.PIPE).communicate()[0]
-        _, failed, started, reduced = map(float, printed.split())
-        return reduced - failed, started - failed
-
-    # By default torchrun's store outlives the attempt, and its stale keys make some restarts fail or hang.
-    torchrun = ("env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *bench.torchrun)
-    launchers = (torchrun, (*bench.glaunch, *PRELOAD), bench.glaunch)
-    rounds = [[seconds for launcher in launchers for seconds in measure(launcher)] for _ in range(9)]
-    whole, to_start, forked, _, plain, plain_to_start = map(statistics.median, zip(*rounds, strict=True))
-    for title, theirs, ours in (
-        ("Exception to the next all-reduce, 2 ranks, `--preload torch`", whole, forked),
-        ("The same without", whole, plain),
-        ("  of which: until the script starts again", to_start, plain_to_start),
-    ):
-        print_row(title, f"{theirs:.2f} s", f"{ours:.2f} s", f"{theirs / ours:.1f}")
 
 
 def eight(bench: Bench) -> None:
@@ -153,4 +120,4 @@ def watch(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    run_measures(restart, eight, memory, watch)
+    run_measures(eight, memory, watch)

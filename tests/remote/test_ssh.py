@@ -295,6 +295,8 @@ def test_a_spare_replaces_node_0_and_its_results_keep_their_names(project, clien
     assert [(project.path / "model").read_text(), Path(run["folder"], "artifacts/0/score").read_text()] == [
         "nodeb"
     ] * 2
+    again = client.run("rerun", run["id"])
+    assert (again.code, again.lines, "avoiding nodea" in again.err) == (0, ["on nodeb"], True), again
 
 
 def test_a_function_waits_for_a_hosts_gpu_and_its_result_comes_home(project, client):

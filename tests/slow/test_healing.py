@@ -36,7 +36,7 @@ def test_a_job_survives_a_dead_a_crashing_and_a_slow_node_with_the_same_weights(
 def test_after_a_failure_with_no_culprit_the_pairs_find_the_bad_node(project):
     if why := lacking():
         pytest.skip(why)
-    # Node b's gloo offers only loopback, and at first all ranks see nothing but a broken connection.
+    # Node b has lost its interface, and at first all ranks see nothing but a broken connection.
     script = project.script("""
         import torch, torch.distributed as dist
         if os.uname().nodename == "nodeb" or not ATTEMPT:
@@ -53,7 +53,7 @@ def test_after_a_failure_with_no_culprit_the_pairs_find_the_bad_node(project):
                 n,
                 script,
                 program=hosts.on(x, GLAUNCH),
-                env={"GLOO_SOCKET_IFNAME": "lo" if x == "b" else f"v{x}"},
+                env={"GLOO_SOCKET_IFNAME": "gone" if x == "b" else f"v{x}"},
             )
             for n, x in enumerate("abcd")
         ]

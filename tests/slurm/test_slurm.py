@@ -294,3 +294,9 @@ def test_a_spare_takes_over_when_a_nodes_glaunch_dies(project, login):
     project.write("go")
     result = project.finish(job)
     assert (result.code, result.out) == (0, "done on nodeb\n"), result
+    again = project.finish(login.start("rerun", "last", "--dry-run"))
+    assert "#SBATCH --exclude=nodea\n" in again.out, again
+    assert (
+        "--exclude"
+        not in project.finish(login.start("rerun", "last", "--dry-run", "--avoid-hosts", "none")).out
+    )

@@ -19,6 +19,7 @@ from glaunch.provenance import environment
 from glaunch.provenance.checkout import check_out
 from glaunch.provenance.code import Code
 from glaunch.runs import storage
+from glaunch.runs.node_status import evicted_machines
 from glaunch.runs.provenance import stored_provenance
 from glaunch.runs.run import Run, find_run, stored
 
@@ -97,6 +98,13 @@ def _usable_settings(run: Run, recorded: Mapping[str, Any], given: Layer) -> tup
         for key, value in recorded.items()
         if key in OPTIONS and key not in _NOT_AGAIN and value is not None
     }
+    if given.settings.keys() & {"avoid_hosts", "on"}:
+        settings.pop("avoid_hosts", None)
+    elif stored(run)["provider"] != "local" and (evicted := evicted_machines(run.folder)):
+        messages.note(
+            f"avoiding {messages.some_of(evicted)}, which run {run.id} evicted. --avoid-hosts none undoes that."
+        )
+        settings["avoid_hosts"] = [*settings.get("avoid_hosts", ()), *evicted]
     if "script" in given.settings:
         settings["args"] = []
     elif MASK in str([settings["script"], settings.get("args")]):

@@ -124,6 +124,9 @@ class Job:
     hostfile: str | None = setting(
         None, optional(word), "FILE", "Run over SSH on the hosts in this file.", REMOTE, since=2,
         is_path=True)
+    avoid_hosts: tuple[str, ...] = setting(
+        (), values.host_names, "HOSTS", "Ask the provider for other machines than these, as in n3,n7; or none.",
+        REMOTE, since=6, repeats=True)
     code: str | None = setting(
         None, optional(word), "DIR", "The folder to ship, if not the current one.", REMOTE, since=2,
         is_path=True)

@@ -139,6 +139,13 @@ def one_or_many(value: object) -> tuple[str, ...]:
     return tuple(map(word, value if isinstance(value, list | tuple) else [value]))
 
 
+def host_names(value: object) -> tuple[str, ...]:
+    found = tuple(text(name) for entry in one_or_many(value) for name in items(entry))
+    if not all(re.fullmatch(r"\w[\w.-]*", name, re.ASCII) for name in found):
+        raise ValueError("expected names of hosts such as n3,n7, or none")
+    return () if found[-1:] == ("none",) else found
+
+
 def names(value: object) -> tuple[str, ...]:
     """Names of variables. The value is not repeated in an error: it may be the secret itself."""
     found = tuple(text(name) for entry in one_or_many(value) for name in items(entry))

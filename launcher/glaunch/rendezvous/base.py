@@ -88,7 +88,7 @@ class Rendezvous:
     """As the job counts them. A node that comes late takes the others' count."""
     attempt = 0
     """The number of the next attempt. A spare takes the others'."""
-    story: Sequence[tuple[str, str]] = ()
+    story: Sequence[tuple[str, str, Sequence[str]]] = ()
     """After `meet`, the kind and the text of each change among the nodes."""
     has_run = False
     """Whether any node has made an attempt, which need not have cost a restart."""
@@ -211,3 +211,8 @@ def left_when_finished(status: str, exit_code: int, why: str) -> Decision:
 
 def host_name() -> str:
     return os.uname().nodename
+
+
+def machine_name() -> str:
+    """As the scheduler knows this node. A container has a host name of its own."""
+    return os.environ.get("GLAUNCH_MACHINE") or os.environ.get("SLURMD_NODENAME") or host_name()

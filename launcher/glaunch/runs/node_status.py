@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,8 +18,9 @@ def write_status(folder: str, state: str, attempt: int, host: str | None) -> Non
         storage.write_document(f"{folder}/{STATUS}", status)
 
 
-def add_event(folder: str, kind: str, attempt: int, message: str) -> None:
+def add_event(folder: str, kind: str, attempt: int, message: str, machines: Sequence[str] = ()) -> None:
     event = {"format": 1, "time": time.time(), "kind": kind, "attempt": attempt, "message": message}
+    event |= {"machines": machines} if machines else {}
     with suppress(OSError), open(f"{folder}/{EVENTS}", "a") as file:
         file.write(json.dumps(event) + "\n")
 
@@ -42,10 +44,15 @@ def events(run_folder: str) -> list[dict[str, Any]]:
             for line in file:
                 with suppress(*storage.DAMAGED):
                     event = json.loads(line)
-                    found.append(
-                        {"node": node, **{key: event[key] for key in ("time", "kind", "attempt", "message")}}
-                    )
+                    keys = ("time", "kind", "attempt", "message", *["machines"] * ("machines" in event))
+                    found.append({"node": node, **{key: event[key] for key in keys}})
     return sorted(found, key=lambda event: event["time"])
+
+
+def evicted_machines(run_folder: str) -> list[str]:
+    """Without those that were given back."""
+    last = {machine: event["kind"] for event in events(run_folder) for machine in event.get("machines", ())}
+    return [machine for machine, kind in last.items() if kind == "evict"]
 
 
 def _folders(run_folder: str) -> list[tuple[int, str]]:

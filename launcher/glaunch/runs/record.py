@@ -117,10 +117,10 @@ class Record:
             self.note_event("spare", f"{os.uname().nodename} stands by as a spare.")
             self._save_status(RunState.RUNNING)
 
-    def note_event(self, kind: str, message: str) -> None:
+    def note_event(self, kind: str, message: str, machines: Sequence[str] = ()) -> None:
         if self.folder:
             attempt = max(self.attempts - 1, 0)
-            node_status.add_event(self.folder, kind, attempt, scrubbed(message, self.secrets))
+            node_status.add_event(self.folder, kind, attempt, scrubbed(message, self.secrets), machines)
             if kind in ("start", "restart"):
                 self._save_status(RunState.RUNNING)
 

@@ -30,6 +30,7 @@ from glaunch.rendezvous.base import (
     Rendezvous,
     Report,
     host_name,
+    machine_name,
 )
 from glaunch.runs.outcome import Outcome, RunState, WorkerExit
 from glaunch.runs.record import Record
@@ -331,9 +332,9 @@ class _Supervisor:
         elif not self._loop.is_ending:
             messages.note(f"the job ends because {decision.text}")
 
-    def _tell(self, kind: str, message: str, **more: object) -> None:
+    def _tell(self, kind: str, message: str, machines: Sequence[str] = (), **more: object) -> None:
         """Every node records it. One speaks for the job to the plugins."""
-        self._record.note_event(kind, message)
+        self._record.note_event(kind, message, machines)
         is_speaker = self._plan.workers[0].rank == 0 or (
             kind not in ("start", "restart") and self._rendezvous.decides
         )
@@ -355,7 +356,8 @@ class _Supervisor:
         if self._is_elastic and self._health:
             problem = self._device_fault or self._health.await_verdict(self._record.attempts)
             if problem:
-                self._record.note_event("evict", text := f"{host_name()} leaves the job: {problem}.")
+                text = f"{host_name()} leaves the job: {problem}."
+                self._record.note_event("evict", text, [machine_name()])
                 raise GlaunchError(text)
 
     def _warn_of_accelerate(self, _: str) -> None:
@@ -367,9 +369,9 @@ class _Supervisor:
             )
 
     def _tell_story(self) -> None:
-        for kind, text in self._rendezvous.story:
+        for kind, text, machines in self._rendezvous.story:
             if self._plan.workers[0].rank == 0 or not self._shares_console:
-                self._tell(kind, text)
+                self._tell(kind, text, machines)
                 messages.warn(text)
         self._rendezvous.story = ()
 

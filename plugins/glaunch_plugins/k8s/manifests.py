@@ -1,7 +1,7 @@
 """The objects of a job: an Indexed Job, and the Service and Secrets that it owns."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import glaunch
@@ -113,6 +113,7 @@ def _pod(job: glaunch.Job, spec: glaunch.NodeSpec, settings: Settings, secrets: 
     env: dict[str, dict[str, Any]] = {
         "RANK": {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}},
         "GLAUNCH_OWN_ADDR": {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        "GLAUNCH_MACHINE": {"valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         "MASTER_ADDR": {"value": f"{name}-0.{name}"},
         "GLAUNCH_LAST_WORDS": {"value": "/dev/termination-log"},
         "GLAUNCH_CONTROL_PLANE": {"value": "$(KUBERNETES_SERVICE_HOST):$(KUBERNETES_SERVICE_PORT)"},
@@ -140,6 +141,7 @@ def _pod(job: glaunch.Job, spec: glaunch.NodeSpec, settings: Settings, secrets: 
     choices = {
         "nodeSelector": settings.node_selector,
         "imagePullSecrets": [{"name": secret} for secret in settings.pull_secrets],
+        "affinity": job.avoid_hosts and _away_from(job.avoid_hosts),
         "schedulerName": settings.scheduler,
         "priorityClassName": settings.priority_class,
     }
@@ -157,6 +159,13 @@ def _pod(job: glaunch.Job, spec: glaunch.NodeSpec, settings: Settings, secrets: 
             "volumes": volumes,
         },
     }
+
+
+def _away_from(machines: Sequence[str]) -> dict[str, Any]:
+    """Only preferred: a template's required terms would be alternatives to a required one."""
+    fields = [{"key": "metadata.name", "operator": "NotIn", "values": [name]} for name in machines]
+    term = {"weight": 100, "preference": {"matchFields": fields}}
+    return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [term]}}
 
 
 def _volumes(settings: Settings, secrets: list[str]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

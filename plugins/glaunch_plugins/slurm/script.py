@@ -108,6 +108,8 @@ def _options(job: glaunch.Job, settings: Settings, quote: Callable[[str], str]) 
         "open-mode": "append",
         **{key.lstrip("-").replace("_", "-"): value for key, value in settings.options.items()},
     }
+    if job.avoid_hosts:
+        options["exclude"] = ",".join(map(str, filter(None, [options.get("exclude"), *job.avoid_hosts])))
     return [
         f"--{key}" if value in ("true", "") else f"--{key}={quote(str(value))}"
         for key, value in options.items()

@@ -78,6 +78,8 @@ class SshProvider(glaunch.HostsProvider):
             raise glaunch.UsageError(
                 f"{flags} is {needed}, but the hosts are only {len(found)}. Drop it, or name more."
             )
+        # Last, and so unused or spares.
+        found.sort(key=lambda host: not {host.name, host.name.partition(".")[0]}.isdisjoint(job.avoid_hosts))
         return found[:most]
 
 

@@ -149,3 +149,7 @@ def test_a_spare_takes_the_place_of_a_pod_that_keeps_failing(project):
     result = project.run("--nnodes", 2, "--spares", 1, "train.py")
     assert (result.code, set(result.lines)) == (0, {"done 0", "done 1"}), result
     assert "takes node rank 0 from node 0" in result.err
+    [machine] = {name for event in project.show()["events"] for name in event.get("machines", ())}
+    project.script("print(os.environ['GLAUNCH_MACHINE'])")
+    again = project.run("--nnodes", 1, "--avoid-hosts", machine, "train.py")
+    assert (again.code, len({machine, *again.lines})) == (0, 2), again

@@ -23,7 +23,8 @@ class ContainerProvider(SchedulerProvider):
     """A scheduler's provider whose nodes give a shell. glaunch copies their records and results as from SSH hosts.
 
     Each container runs `NodeSpec.argv` with `RANK`, node 0's name in `MASTER_ADDR`, and its own address in
-    `GLAUNCH_OWN_ADDR`. `GLAUNCH_LAST_WORDS` may name a file that outlasts it. `GLAUNCH_CONTROL_PLANE` may give the
+    `GLAUNCH_OWN_ADDR`. `GLAUNCH_MACHINE` may name its machine, for `--avoid-hosts`.
+    `GLAUNCH_LAST_WORDS` may name a file that outlasts it. `GLAUNCH_CONTROL_PLANE` may give the
     HOST:PORT through which this machine reaches it; while that is down, the lease does not run out.
 
     In `NodeSetup`, `store` names a volume that outlasts the containers, and `mount` is where they see it.

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from glaunch import messages
 from glaunch.errors import GlaunchError, UsageError
 from glaunch.process.event_loop import EventLoop
-from glaunch.rendezvous.base import Decision, NotNeededError, host_name
+from glaunch.rendezvous.base import Decision, NotNeededError, host_name, machine_name
 from glaunch.rendezvous.connection import Message
 from glaunch.rendezvous.join_wait import Wait
 from glaunch.rendezvous.params import RendezvousParams
@@ -59,7 +59,9 @@ class Election:
         self._post = Post(
             loop, 0 if self._id else self._contact[1], f"{params.token} {params.rdzv.name}", self._answer
         )
-        self._own = Member(params.rdzv.address, self._post.port, master_port, host_name(), time.time())
+        self._own = Member(
+            params.rdzv.address, self._post.port, master_port, host_name(), time.time(), machine_name()
+        )
         self.seating = Seating(0, list(range(params.size)), {}, {}, [])
         self._members = {self._id: self._own}
         self.standing = Standing()
@@ -224,10 +226,10 @@ class Election:
     ) -> Seating | None:
         standings = [Standing(*answer["standing"]) for answer in heard.values()]
         # A fault counts once, and only from the attempt that has just ended.
-        faults = (answer["standing"][2] for answer in heard.values() if answer["used"] == last.epoch)
-        fault = next((Fault(*found) for found in faults if found), None)
-        fault = fault or fault_of_pairs(
-            last.seats, {node: answer["cut_from"] for node, answer in heard.items()}
+        seated = {node: answer for node, answer in heard.items() if answer["used"] == last.epoch}
+        faults = (Fault(*answer["standing"][2]) for answer in seated.values() if answer["standing"][2])
+        fault = next(faults, None) or fault_of_pairs(
+            last.seats, {n: one["cut_from"] for n, one in seated.items()}
         )
         unfit = dict.fromkeys(last.seats, "it was lost" if last.epoch else "it has not come")
         unfit |= {
@@ -239,9 +241,10 @@ class Election:
         unseen = last.attempt + 1 if last.epoch and heard.keys().isdisjoint(last.seats) else 0
         healthy = [node for node, answer in heard.items() if not answer["health"]]
         if seating := reseated(last._replace(members=dict(self._members)), fault, healthy, unfit):
+            attempt = max(*(s.attempts for s in standings), unseen)
+            untold = last.story if attempt == last.attempt else ()
             return seating._replace(
-                attempt=max(*(s.attempts for s in standings), unseen),
-                restarts=max(s.restarts for s in standings),
+                attempt=attempt, restarts=max(s.restarts for s in standings), story=(*untold, *seating.story)
             )
         gone = [
             f"{last._replace(members=self._members).name(n)}: {unfit.get(n, 'it is evicted')}"

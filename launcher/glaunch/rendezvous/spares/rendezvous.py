@@ -70,7 +70,7 @@ class WithSpares(Rendezvous):
                 raise
             self._pairs.stop()
             self.attempt, self.restarts, self.has_run = seating.attempt, seating.restarts, seating.attempt > 0
-            self.story = [*self.story, *seating.story]
+            self.story = seating.story
             try:
                 return self._meet_in(seating)
             except GlaunchError as error:

@@ -15,6 +15,8 @@ class Member(NamedTuple):
     host: str
     born: float
     """Tells a launcher from an earlier one of the same id."""
+    machine: str
+    """As its scheduler calls it."""
 
 
 class Fault(NamedTuple):
@@ -45,8 +47,8 @@ class Seating(NamedTuple):
     of_the_program: tuple[str, ...] = ()
     attempt: int = 0
     restarts: int = 0
-    story: tuple[tuple[str, str], ...] = ()
-    """The kind and the text of each change from the seating before."""
+    story: tuple[tuple[str, str, list[str]], ...] = ()
+    """The kind, the text and the machines of each change from the seating before."""
     is_chosen: bool = False
 
     @classmethod
@@ -57,6 +59,9 @@ class Seating(NamedTuple):
 
     def name(self, node: int) -> str:
         return f"node {node} ({self.members[node].host})" if node in self.members else f"node {node}"
+
+    def machines(self, *nodes: int) -> list[str]:
+        return [self.members[node].machine for node in nodes if node in self.members]
 
 
 def members_from_json(members: Mapping[Any, Any]) -> dict[int, Member]:
@@ -84,9 +89,8 @@ def reseated(
         seats[seat] = spare = (free or reserve).pop(0)
         evicted.pop(spare, None)
         why = evicted[node].why if node in evicted else unfit[node]
-        story.append(
-            ("evict", f"{seating.name(spare)} takes node rank {seat} from {seating.name(node)}: {why}.")
-        )
+        text = f"{seating.name(spare)} takes node rank {seat} from {seating.name(node)}: {why}."
+        story.append(("evict", text, seating.machines(node)))
     return seating._replace(seats=seats, evicted=evicted, story=tuple(story))
 
 
@@ -101,7 +105,7 @@ def _with_evidence(seating: Seating, fault: Fault) -> Seating:
             evicted={other: entry for other, entry in seating.evicted.items() if other not in cleared},
             of_the_program=(*seating.of_the_program, fault.signature),
             suspect=None,
-            story=(("return", text),),
+            story=(("return", text, seating.machines(*cleared)),),
         )
     if fault.signature in seating.of_the_program:
         return seating
