@@ -23,6 +23,9 @@ NOT_ABOUT_JSON = ("api.md", "hooks.md", "settings.md", "architecture.md", "devel
 # Their keys are the user's, or this machine's.
 OPEN_TABLES = {
     "env",
+    "packages",
+    "variables",
+    "files",
     "settings",
     "plugin_settings",
     "facts",

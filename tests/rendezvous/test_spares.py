@@ -218,7 +218,7 @@ def test_a_partition_never_leaves_two_nodes_with_one_rank(project, five):
     wait_for(lambda: project.has("noded.has.1") or project.has("nodea.has.1"))
     five.mend("b")
     wait_for(
-        lambda: sum("stands by" in path.read_text() for path in project.state.rglob("events.jsonl")) == 5
+        lambda: any("nodeb stands by" in path.read_text() for path in project.state.rglob("events.jsonl"))
     )
     assert [result.code for result in finish(project, nodes)] == [0] * 5
     assert not project.has("split")

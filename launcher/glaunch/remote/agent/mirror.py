@@ -1,6 +1,7 @@
 """Sending what is new in a node's record. Logs only grow; any other file is replaced in one step."""
 
 import glob
+import json
 import os
 from contextlib import suppress
 
@@ -31,14 +32,23 @@ class Mirror:
             del self._sizes[path]
             wire.send("gone", path=path)
         ordered = sorted(present, key=_turn)
+        is_replaced = has_ended and self._is_replaced()
         for path in ordered if with_files else ():
             size, known = present[path].st_size, self._sizes.get(path)
             if known is None or known < size or (known != size and not _only_grows(path)):
                 is_new = True
-                self._send_file(wire, path, (known or 0) if _only_grows(path) else 0, size)
+                self._send_file(wire, path, (known or 0) if _only_grows(path) else 0, size, is_replaced)
         for path, data in records.items():
             wire.send("file", data, path=path, offset=0, is_whole=True)
         return is_new
+
+    def _is_replaced(self) -> bool:
+        """Then a spare has newer artifacts of the same ranks."""
+        for path in glob.glob("nodes/*/run.json", root_dir=self._folder):
+            with suppress(OSError, ValueError), open(f"{self._folder}/{path}", "rb") as file:
+                own = json.load(file)
+                return bool(own["settings"].get("spares") and (own.get("is_spare") or not own["outcome"]))
+        return False
 
     def _changed_records(self) -> dict[str, bytes]:
         """By content, since a file system's times may be coarse. A large one is not read at every look."""
@@ -54,12 +64,12 @@ class Mirror:
                     changed[path], self._records[path] = file.read(), version
         return changed
 
-    def _send_file(self, wire: Wire, path: str, offset: int, size: int) -> None:
+    def _send_file(self, wire: Wire, path: str, offset: int, size: int, is_replaced: bool) -> None:
         with suppress(FileNotFoundError), open(f"{self._folder}/{path}", "rb") as file:
             file.seek(offset)
             while True:
                 data = file.read(min(PIECE, size - offset))
-                wire.send("file", data, path=path, offset=offset, is_whole=False)
+                wire.send("file", data, path=path, offset=offset, is_whole=False, is_replaced=is_replaced)
                 offset = self._sizes[path] = offset + len(data)
                 if offset >= size or not data:
                     return

@@ -38,12 +38,6 @@ class RecordCopy:
     def is_due_for_retry(self) -> bool:
         return self.problem is not None and time.monotonic() >= self._retry_at
 
-    @property
-    def _has_been_replaced(self) -> bool:
-        """Then a spare has newer artifacts of the same ranks."""
-        own = self.document
-        return bool(own and own["settings"].get("spares") and (own.get("is_spare") or not own["outcome"]))
-
     def sizes(self) -> dict[str, int]:
         return {f"{self._own}/{path}": status.st_size for path, status in walk(f"{self._folder}/{self._own}")}
 
@@ -54,7 +48,7 @@ class RecordCopy:
         if path == f"{self._own}/run.json":
             with suppress(ValueError):
                 self.document = json.loads(data)
-        if path.startswith("artifacts/") and self._has_been_replaced:
+        if path.startswith("artifacts/") and frame.get("is_replaced"):
             path = f"replaced/{os.path.basename(self._own)}/{path}"
         try:
             if frame["kind"] == "gone":

@@ -72,6 +72,8 @@ class Election:
         self.on_standing_by: Callable[[], None] = lambda: None
         self.failed_pairs: Callable[[], list[int] | None] = list
         self._term = self._used = 0
+        self._promised = 0
+        """The last term in which another node was told that this one has no workers."""
         self._ending: Decision | None = None
         self._quiet_until = 0.0
         self._silent_since: dict[int, float] = {}
@@ -140,7 +142,7 @@ class Election:
 
     def _is_seated(self) -> bool:
         seating = self.seating
-        is_new = seating.is_chosen and seating.epoch > self._used and seating.epoch >= self._term
+        is_new = seating.is_chosen and seating.epoch > self._used and seating.epoch >= self._promised
         return is_new and self._id in seating.seats and seating.members[self._id].born == self._own.born
 
     def _join(self, wait: Wait) -> None:
@@ -330,12 +332,13 @@ class Election:
 
     def _grants(self, question: Message) -> bool:
         if question["kind"] == "vote" and question["term"] > self._term and not self._is_seated():
-            self._term = question["term"]
+            self._term = self._promised = question["term"]
             if question["id"] < self._id or self._id not in self.seating.seats:
                 self._quiet_until = time.monotonic() + 1.5 * ANSWER_TIME + self._turn()
             return True
         if question["kind"] == "accept" and question["seating"][0] == self._term:
             self._learn(question)
+            self._quiet_until = time.monotonic() + 1.5 * ANSWER_TIME + self._turn()
             return True
         return False
 
