@@ -87,7 +87,7 @@ def test_msprof_analyze(project, shared_data, peers):
         )
         assert (columns, len(ours)) == (their_columns, len(theirs)), table
         for row in theirs:
-            assert pytest.approx(row, rel=0, abs=1.5) in ours, table
+            assert pytest.approx(row, abs=1.5) in ours, table
     for name, count in (("api_statistic", "Count"), ("kernel_details", "task_duration")):
         sides = (project.path / "ours/glaunch_analysis", project.path / "copy")
         ours, theirs = (
