@@ -124,7 +124,7 @@ def test_ranges_modules_and_exports(project, analyzed):
     ]
     assert rows(result, "kernel_sequences", "operator", "kernels", "count") == [("aten::fused", "a | b", 2)]
     with open(project.path / "traces/glaunch_analysis/rank0/kernel_details.csv") as file:
-        assert next(csv.DictReader(file))["task_duration"] == "500000"
+        assert next(csv.DictReader(file))["task_duration"] == "500.0"
 
 
 def test_tokens_of_grouped_matmuls(analyzed):

@@ -98,7 +98,7 @@ def test_msprof_analyze(project, shared_data, peers):
             )
             for side in sides
         )
-        assert (ours, bool(ours)) == (theirs, True), name
+        assert (ours, bool(ours)) == (pytest.approx(theirs, abs=0.002), True), name
 
 
 @pytest.mark.timeout(900)

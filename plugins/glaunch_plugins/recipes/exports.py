@@ -82,8 +82,8 @@ class ExportSummary(glaunch.Recipe):
                 op_name="name",
                 op_type="op_type",
                 task_type="task_type",
-                task_start_time=col("origin_ns") + nanoseconds(col("start_us")),
-                task_duration=ns,
+                task_start_time=col("origin_ns") / 1000 + col("start_us"),
+                task_duration="duration_us",
                 input_shapes="shapes",
                 stream_id="stream",
             )
