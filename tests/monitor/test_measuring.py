@@ -132,7 +132,7 @@ def test_steps_are_counted_as_the_user_would(project, loop):
 
 @pytest.mark.any_torch
 def test_the_probe_changes_no_result_and_causes_no_compilation(project):
-    skip_unless_torch("torch.__version__ >= '2.4' or sys.version_info < (3, 12)", "it has no torch.compile")
+    skip_unless_torch("__import__('torch._dynamo')._dynamo.is_dynamo_supported()", "it has no torch.compile")
     project.script("""
         import random, torch
         torch.manual_seed(0), random.seed(0)
