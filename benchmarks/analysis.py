@@ -54,20 +54,11 @@ print(min(timeit.repeat(step, number=100, repeat=41)[1:]) * 1e4)
 REPEATS = 6
 
 
-def empty_output(bench: Bench) -> None:
+def measure(bench: Bench, command: Sequence[str]) -> tuple[float, float]:
+    """Seconds, and the peak of the resident megabytes summed over all processes."""
     shutil.rmtree(bench.folder / "out", ignore_errors=True)
     (bench.folder / "out").mkdir()
-
-
-def seconds(bench: Bench, command: Sequence[str]) -> float:
-    empty_output(bench)
-    return bench.seconds(command)
-
-
-def peak_megabytes(bench: Bench, command: Sequence[str]) -> float:
-    """Of the resident size, summed over all processes."""
-    empty_output(bench)
-    peak = 0
+    started, peak = time.perf_counter(), 0
     with bench.start(command) as job:
         root = psutil.Process(job.pid)
         while job.poll() is None:
@@ -76,7 +67,7 @@ def peak_megabytes(bench: Bench, command: Sequence[str]) -> float:
             time.sleep(0.03)
     if job.returncode:
         raise SystemExit(f"{' '.join(command)} exited with {job.returncode}")
-    return peak / 1e6
+    return time.perf_counter() - started, peak / 1e6
 
 
 def write_long_traces(folder: Path, source: Path, ranks: int) -> None:
@@ -109,12 +100,12 @@ def write_long_traces(folder: Path, source: Path, ranks: int) -> None:
 
 def compare(bench: Bench, title: str, folder: str, modes: str, peer: Sequence[str] | None = None) -> None:
     size = sum(path.stat().st_size for path in (bench.folder / folder).rglob("*") if path.is_file()) / 1e6
-    command = [*bench.glaunch, "analyze", folder, "-m", modes, "-o", "out"]
-    # Watching the memory takes CPU time, so it has a run of its own.
-    ours = (medians(3 if peer else 1, partial(seconds, bench, command))[0], peak_megabytes(bench, command))
+    ours = sorted(
+        measure(bench, [*bench.glaunch, "analyze", folder, "-m", modes, "-o", "out"]) for _ in range(3)
+    )[1]
     cells = ["", f"{ours[0]:.1f} s, {ours[1]:.0f} MB", "", ""]
     if peer and Path(peer[0]).exists():
-        theirs = (seconds(bench, peer), peak_megabytes(bench, peer))
+        theirs = measure(bench, peer)
         if not (any((bench.folder / "out").rglob("cluster*.*")) or folder == "kineto"):
             raise SystemExit(f"{peer[0]} wrote no result")
         cells[0] = f"{theirs[0]:.1f} s, {theirs[1]:.0f} MB"
