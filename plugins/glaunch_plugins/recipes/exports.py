@@ -53,7 +53,7 @@ class ExportSummary(glaunch.Recipe):
     input = KERNELS
 
     def reduce(self, profile: glaunch.Profile) -> Tables:
-        tasks = profile.device_events.filter(col("kind") != "annotation", col("stream") != -1)
+        tasks = profile.device_events.filter(col("kind") != "annotation")
         kept = (
             "rank",
             "kind",
@@ -75,10 +75,13 @@ class ExportSummary(glaunch.Recipe):
         ns, files = nanoseconds(col("duration_us")), {}
         sums = {"Total Time(ns)": ns.sum(), "Count": pl.len(), "Avg Time(ns)": ns.mean()}
         sums |= {"Min Time(ns)": ns.min(), "Max Time(ns)": ns.max()}
+        is_listed = col("kind").is_in(["compute", "communication"])
+        # A whole collective has no stream, and its tasks already stand for its launch.
+        is_launched = col("launch").is_not_null() & (col("stream") != -1)
         for (rank,), own in tasks.partition_by("rank", as_dict=True).items():
-            calls = own.drop_nulls("launch").group_by(col("launch").alias("API Name")).agg(**sums)
+            calls = own.filter(is_launched).group_by(col("launch").alias("API Name")).agg(**sums)
             files[f"rank{rank}/api_statistic.csv"] = calls.sort("Total Time(ns)", "API Name", descending=True)
-            files[f"rank{rank}/kernel_details.csv"] = own.filter(col("kind") == "compute").select(
+            files[f"rank{rank}/kernel_details.csv"] = own.filter(is_listed).select(
                 op_name="name",
                 op_type="op_type",
                 task_type="task_type",
