@@ -45,8 +45,8 @@ def in_order(recipes: Recipes, modes: Sequence[str]) -> list[str]:
                 add(need, (*path, name))
             ordered[name] = None
 
+    usual = [name for name, (recipe, _) in recipes.items() if not recipe.is_on_request]
     for mode in modes:
-        usual = [name for name, (recipe, _) in recipes.items() if not recipe.is_on_request]
         for name in usual if mode == "all" else [mode if mode in recipes else mode.replace("-", "_")]:
             add(name, ())
     return list(ordered)

@@ -62,11 +62,9 @@ def rerun(words: list[str]) -> int:
         job, merged = complete([arguments.layer, recorded], rest[cut + 1 :])
     except (GlaunchError, OSError, tarfile.TarError) as error:
         storage.remove_tree(target)
-        raise (
-            error
-            if isinstance(error, GlaunchError)
-            else GlaunchError(f"cannot restore run {run.id}: {reason(error)}.")
-        ) from None
+        if isinstance(error, GlaunchError):
+            raise
+        raise GlaunchError(f"cannot restore run {run.id}: {reason(error)}.") from None
     for problem in (*problems, *_differences(known, job)):
         messages.warn(f"not as in run {run.id}: {problem}.")
     if not is_dry:

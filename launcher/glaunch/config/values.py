@@ -139,8 +139,13 @@ def one_or_many(value: object) -> tuple[str, ...]:
     return tuple(map(word, value if isinstance(value, list | tuple) else [value]))
 
 
+def _all_items(value: object) -> tuple[str, ...]:
+    """Of a flag that repeats, and each time may hold a list."""
+    return tuple(text(name) for entry in one_or_many(value) for name in items(entry))
+
+
 def host_names(value: object) -> tuple[str, ...]:
-    found = tuple(text(name) for entry in one_or_many(value) for name in items(entry))
+    found = _all_items(value)
     if not all(re.fullmatch(r"\w[\w.-]*", name, re.ASCII) for name in found):
         raise ValueError("expected names of hosts such as n3,n7, or none")
     return () if found[-1:] == ("none",) else found
@@ -148,14 +153,14 @@ def host_names(value: object) -> tuple[str, ...]:
 
 def names(value: object) -> tuple[str, ...]:
     """Names of variables. The value is not repeated in an error: it may be the secret itself."""
-    found = tuple(text(name) for entry in one_or_many(value) for name in items(entry))
+    found = _all_items(value)
     if not all(name.isidentifier() for name in found):
         raise ValueError("expected only the name of a variable that you have exported")
     return found
 
 
 def modules(value: object) -> tuple[str, ...]:
-    found = tuple(text(name) for entry in one_or_many(value) for name in items(entry)) if value != "" else ()
+    found = _all_items(value) if value != "" else ()
     if not all(part.isidentifier() for name in found for part in name.split(".")):
         raise ValueError("expected names of modules, such as torch,transformers")
     return found

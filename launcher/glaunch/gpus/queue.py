@@ -16,6 +16,7 @@ from typing import NamedTuple
 from glaunch.gpus.choice import Gpu, GpuRequest
 from glaunch.messages import counted
 from glaunch.monitor.devices import is_in_use
+from glaunch.system.linux import is_suspended
 
 _CLAIM, _TICKET = "glaunch-gpu/", "glaunch-turn/"
 _BETWEEN_LOOKS, _BETWEEN_CHECKS = 0.25, 10.0
@@ -113,7 +114,7 @@ def _ahead_of(ticket: _Ticket, names: Sequence[str]) -> _Ticket | None:
             came, pid, marks = name.removeprefix(_TICKET).split("/")
             if (other := _Ticket(int(came), int(pid), marks)) < ticket and ticket.competes_with(other):
                 earlier.add(other)
-    return next((other for other in sorted(earlier, reverse=True) if not _is_suspended(other.pid)), None)
+    return next((other for other in sorted(earlier, reverse=True) if not is_suspended(other.pid)), None)
 
 
 def _await_departure(ahead: _Ticket) -> None:
@@ -123,14 +124,8 @@ def _await_departure(ahead: _Ticket) -> None:
         if watcher.connect_ex(f"\0{ahead.name}"):
             time.sleep(_BETWEEN_LOOKS / 10)
             return
-        while not (select.select([watcher], [], [], _BETWEEN_CHECKS)[0] or _is_suspended(ahead.pid)):
+        while not (select.select([watcher], [], [], _BETWEEN_CHECKS)[0] or is_suspended(ahead.pid)):
             pass
-
-
-def _is_suspended(pid: int) -> bool:
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b") ")[2][:1] in (b"T", b"t")
-    return False
 
 
 def _let_go() -> None:

@@ -91,6 +91,10 @@ def _with_spares(job: Job, nodes: int, cluster: "Cluster | None") -> RendezvousI
     )
 
 
+def is_elastic(job: Job) -> bool:
+    return job.nnodes[0] < job.nnodes[1] and job.rdzv_backend != "static"
+
+
 def join_timeout(job: Job) -> float:
     """torchrun's two spellings in `--rdzv-conf` come before the flag."""
     text = job.rdzv_conf.get("join_timeout") or job.rdzv_conf.get("timeout") or job.join_timeout

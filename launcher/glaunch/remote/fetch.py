@@ -104,12 +104,12 @@ class Fetch:
 
     def _precedence(self, node: int) -> tuple[int, int, int]:
         """Of two files of one name, that of the lower rank in the later attempt keeps the name."""
-        document = node_records.document(f"{self._run.folder}/nodes/{node}") or {}
-        for attempt in (
-            document.get("attempts", [])[-1:] if stored(self._run)["settings"].get("spares") else ()
-        ):
-            return -attempt["number"], min((worker["rank"] for worker in attempt["workers"]), default=0), node
-        return 1, 0, node
+        has_spares = stored(self._run)["settings"].get("spares")
+        document = node_records.document(f"{self._run.folder}/nodes/{node}") if has_spares else None
+        if not (document and document["attempts"]):
+            return 1, 0, node
+        last = document["attempts"][-1]
+        return -last["number"], min((worker["rank"] for worker in last["workers"]), default=0), node
 
     def store(self, node: int, path: str, write: Callable[[IO[bytes]], int]) -> None:
         """`write` fills the file and gives its mode. An `OSError` is noted as a problem."""

@@ -89,7 +89,7 @@ class Rendezvous:
     attempt = 0
     """The number of the next attempt. A spare takes the others'."""
     story: Sequence[tuple[str, str, Sequence[str]]] = ()
-    """After `meet`, the kind and the text of each change among the nodes."""
+    """After `meet`, the kind, the text and the machines of each change among the nodes."""
     has_run = False
     """Whether any node has made an attempt, which need not have cost a restart."""
     listener: socket.socket | None = None

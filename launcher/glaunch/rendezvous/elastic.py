@@ -7,7 +7,6 @@ master port, and go back to torch only when a node joins or leaves. With torchru
 import json
 import os
 import subprocess
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +16,8 @@ from glaunch.errors import CANNOT_RUN, LAUNCHER_FAILED, GlaunchError, reason
 from glaunch.plan.command import interpreter
 from glaunch.plan.rendezvous import RendezvousInfo
 from glaunch.process.event_loop import EventLoop
-from glaunch.rendezvous.base import Decide, Decision, NotNeededError, Rendezvous, Report, Snapshots
+from glaunch.rendezvous.base import Decide, Decision, NotNeededError, Report
+from glaunch.rendezvous.delegating import Delegating
 from glaunch.rendezvous.join_wait import Wait
 from glaunch.rendezvous.params import RendezvousParams
 from glaunch.rendezvous.static_client import StaticClient
@@ -31,11 +31,10 @@ _EXIT_BARRIER = 310.0
 _MEETING_AFTER_ROUND, _MEETING_TRIES = 15.0, 4
 
 
-class Elastic(Rendezvous):
+class Elastic(Delegating):
     def __init__(self, job: Job, params: RendezvousParams, loop: EventLoop, avoid: list[int]) -> None:
         super().__init__(params.rdzv, avoid)
         self._job, self._params, self._loop = job, params, loop
-        self._group: Rendezvous | None = None
         self._own_alarm: str | None = None
         self._round: dict[str, Any] = {}
         self._absent: list[int] | None = None
@@ -64,11 +63,9 @@ class Elastic(Rendezvous):
                 self._join_round()
                 if not self._group:
                     return self._with_torchrun()
-            self._group.restarts, self._group.on_news = self.restarts, self.on_news
             self._group.has_run = self.has_run
-            self._group.take_snapshots = lambda done, may_wake: self.take_snapshots(done, may_wake)
             try:
-                rdzv = self._group.meet()
+                rdzv = self._meet_group(self._group)
                 break
             except GlaunchError as error:
                 if not tries_left:
@@ -79,28 +76,8 @@ class Elastic(Rendezvous):
                 )
                 self._absent = self._group.missing if isinstance(self._group, StaticServer) else []
         assert self._group is not None
-        self.restarts, self.listener = self._group.restarts, self._group.listener
-        self.has_run = self._group.has_run
+        self.restarts, self.has_run = self._group.restarts, self._group.has_run
         return rdzv
-
-    def request_abort(self, why: str) -> None:
-        if self._group:
-            self._group.request_abort(why)
-
-    def gather_snapshots(self, done: Callable[[Snapshots], None], may_wake: bool = False) -> None:
-        (self._group.gather_snapshots if self._group else super().gather_snapshots)(done, may_wake)
-
-    def tell_first_node(self, news: dict[str, Any], *, is_urgent: bool) -> bool:
-        return not self._group or self._group.tell_first_node(news, is_urgent=is_urgent)
-
-    def tell_all_nodes(self, news: dict[str, Any]) -> None:
-        (self._group.tell_all_nodes if self._group else super().tell_all_nodes)(news)
-
-    def report_timeout(self) -> None:
-        (self._group.report_timeout if self._group else super().report_timeout)()
-
-    def set_stalled(self, is_stalled: bool) -> None:
-        (self._group.set_stalled if self._group else super().set_stalled)(is_stalled)
 
     def agree(self, report: Report, decide: Decide) -> Decision:
         if report.status == "aborted" and self.abort_reason == _JOINING:

@@ -44,8 +44,10 @@ def events(run_folder: str) -> list[dict[str, Any]]:
             for line in file:
                 with suppress(*storage.DAMAGED):
                     event = json.loads(line)
-                    keys = ("time", "kind", "attempt", "message", *["machines"] * ("machines" in event))
-                    found.append({"node": node, **{key: event[key] for key in keys}})
+                    known = {key: event[key] for key in ("time", "kind", "attempt", "message")}
+                    if "machines" in event:
+                        known["machines"] = event["machines"]
+                    found.append({"node": node, **known})
     return sorted(found, key=lambda event: event["time"])
 
 

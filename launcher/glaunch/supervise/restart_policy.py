@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from glaunch.config.job import Job
 from glaunch.errors import SIGNAL_BASE, TIMED_OUT
+from glaunch.plan.rendezvous import is_elastic
 from glaunch.rendezvous.base import DISPLACED, Decision, Report
 
 _QUICK_FAILURE = 60.0
@@ -43,13 +44,12 @@ class RestartPolicy:
             self._forgiven = restarts
         may_go_on = not any(report.is_final for report in reports)
         has_budget = restarts - self._forgiven < job.max_restarts
-        is_elastic = job.nnodes[0] < job.nnodes[1] and job.rdzv_backend != "static"
         # A lost node makes the others' workers fail too, so it comes first whichever was seen first.
-        absent = having("lost", "stopped", DISPLACED) if is_elastic else having("lost")
+        absent = having("lost", "stopped", DISPLACED) if is_elastic(job) else having("lost")
         ended = [report for report in having("timed-out", "stopped") if report not in absent]
         if ended and (has_budget or having("failed", "timed-out", "stopped")[0].status != "failed"):
             return Ruling(Decision(ended[0].status, ended[0].exit_code, ended[0].text))
-        if (displaced := having(DISPLACED)) and not is_elastic:
+        if (displaced := having(DISPLACED)) and not is_elastic(job):
             return _without_displaced(displaced, restarts, may_go_on)
         if absent and job.spares:
             return self._without(absent, restarts, may_go_on, may_wait=False)._replace(
@@ -57,7 +57,7 @@ class RestartPolicy:
             )
         if absent:
             left = max(report.nodes for report in reports) - len(absent)
-            is_enough = is_elastic and left >= job.nnodes[0]
+            is_enough = is_elastic(job) and left >= job.nnodes[0]
             return self._without(
                 absent, restarts, may_go_on and is_enough, may_go_on and has_budget and left > 0
             )

@@ -17,7 +17,7 @@ from glaunch.output.relay import Relay, Stream
 from glaunch.output.routing import Routing
 from glaunch.plan.build import Planner
 from glaunch.plan.model import Plan, for_attempt, planned_ports
-from glaunch.plan.rendezvous import RendezvousInfo
+from glaunch.plan.rendezvous import RendezvousInfo, is_elastic
 from glaunch.process import error_files
 from glaunch.process.event_loop import EventLoop
 from glaunch.process.reaper_client import ReaperClient
@@ -109,13 +109,12 @@ class _Supervisor:
         self._policy = RestartPolicy(self._job, awaits_lost_nodes=not cluster or cluster.replaces_nodes)
         self._shares_console = bool(cluster and cluster.shares_console)
         self._preloading = self._health = None
-        self._is_elastic = self._job.nnodes[0] < self._job.nnodes[1] and self._job.rdzv_backend != "static"
-        if self._job.preload or self._job.max_restarts or self._is_elastic:
+        if self._job.preload or self._job.max_restarts or is_elastic(self._job):
             from glaunch.supervise.preload import Preloading
 
             self._preloading = Preloading(self._job, reaper, loop)
             self._preloading.begin(plan)
-        if self._job.spares or self._is_elastic:
+        if self._job.spares or is_elastic(self._job):
             from glaunch.supervise.health import Health, HealthChecks
 
             checks = HealthChecks(self._job, planner.registry, filter(None, (w.device for w in plan.workers)))
@@ -153,11 +152,11 @@ class _Supervisor:
         why, is_aside = None, False
         decision = Decision("failed", LAUNCHER_FAILED)
         try:
-            decision = self._run_attempt(on_started, "start")
+            decision = self._run_attempt(on_started)
             while decision.should_restart:
                 self._routing.end_attempt()
                 self._loop.until(lambda: self._loop.is_ending, decision.delay)
-                decision = self._run_attempt(on_started, "restart")
+                decision = self._run_attempt(on_started)
         except GaveUpError:
             decision = self._ended_early()
             why = decision.text or None  # The others would give up too.
@@ -192,7 +191,7 @@ class _Supervisor:
             self._wait_for_output()
         return outcome
 
-    def _run_attempt(self, on_started: Callable[[Plan], None], event: str) -> Decision:
+    def _run_attempt(self, on_started: Callable[[Plan], None]) -> Decision:
         rendezvous = self._rendezvous
         rendezvous.attempt = self._record.attempts
         rendezvous.has_run |= rendezvous.attempt > 0
@@ -241,8 +240,9 @@ class _Supervisor:
             )
             on_started(plan)
             self._tell_story()
-            event = "restart" if number and self._job.spares else event
-            self._tell(event, f"{messages.counted(plan.world_size, 'rank')} started.")
+            self._tell(
+                "restart" if number else "start", f"{messages.counted(plan.world_size, 'rank')} started."
+            )
             attempt.wait()
         except Exception:
             attempt.kill()
@@ -353,7 +353,7 @@ class _Supervisor:
 
     def _leave_if_unfit(self) -> None:
         """An elastic job goes on at a smaller size."""
-        if self._is_elastic and self._health:
+        if is_elastic(self._job) and self._health:
             problem = self._device_fault or self._health.await_verdict(self._record.attempts)
             if problem:
                 text = f"{host_name()} leaves the job: {problem}."

@@ -130,6 +130,12 @@ def is_reading_input(pid: int) -> bool:
     return False
 
 
+def is_suspended(pid: int) -> bool:
+    with suppress(OSError, IndexError):
+        return _stat(str(pid))[1][0] in (b"T", b"t")
+    return False
+
+
 def _stat(pid: str) -> tuple[bytes, list[bytes]]:
     """From `/proc/PID/stat`: the name, which may hold spaces and brackets, and the fields that follow it."""
     with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:

@@ -5,13 +5,13 @@ import os
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 import glaunch
 from glaunch_plugins.profiles.ascend import STEP_COLUMNS, Columns, RankFolder, rank_folders
 from glaunch_plugins.profiles.ascend_events import read_events
-from glaunch_plugins.profiles.files import as_columns
+from glaunch_plugins.profiles.files import as_columns, shared_texts
 from glaunch_plugins.profiles.vocabulary import EVENTS, P2P, element_size, kind_of
 
 _STEP = "CAST(NULLIF(REPLACE(step, 'step', ''), '') AS INTEGER)"
@@ -81,7 +81,7 @@ class AscendDbReader(glaunch.ProfileReader):
             _check_size(path, size_limit)
             for (ours, theirs), (names, selected) in _QUERIES.items():
                 if theirs in tables and (ours != "transfers" or ours in needed):
-                    rank.tables[ours] = _shared_texts(
+                    rank.tables[ours] = _with_shared_texts(
                         as_columns(names, database.execute(f"SELECT {selected} FROM {theirs} {_NO_TOTALS}"))
                     )
             if "StepTraceTime" in tables:
@@ -118,11 +118,10 @@ def _opened(path: str) -> Iterator[tuple[sqlite3.Connection, set[str]]]:
         )
 
 
-def _shared_texts(columns: Columns) -> Columns:
-    """Equal texts as one object each, which is much quicker to send to the parent process."""
-    seen: dict[Any, Any] = {}
-    repeated = ("group", "transport")
-    return {k: list(map(seen.setdefault, v, v)) if k in repeated else v for k, v in columns.items()}
+def _with_shared_texts(columns: Columns) -> Columns:
+    return {
+        name: shared_texts(own) if name in ("group", "transport") else own for name, own in columns.items()
+    }
 
 
 def _steps(database: sqlite3.Connection) -> Columns:

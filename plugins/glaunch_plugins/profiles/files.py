@@ -80,3 +80,9 @@ def as_text(data: bytearray | mmap.mmap) -> str:
 def as_columns(names: str, rows: Iterable[Sequence[Any]]) -> dict[str, Sequence[Any]]:
     """`names` are separated by spaces."""
     return dict(zip(names.split(), zip(*rows, strict=True), strict=False))
+
+
+def shared_texts(texts: Sequence[T]) -> list[T]:
+    """Equal texts as one object each, which is much quicker to send to the parent process."""
+    seen: dict[T, T] = {}
+    return list(map(seen.setdefault, texts, texts))

@@ -3,6 +3,7 @@
 import gc
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -97,13 +98,10 @@ def _recording(trace: _Trace, with_events: bool) -> glaunch.Recording:
         "groups": as_columns("group members description", groups),
     }
     if with_events:
-        inside = steps.within(calls)
-        own = (
-            correlations
-            if len(inside) == len(calls)
-            else [link.correlation for link in decoded(inside, Link)]
+        is_inside = [steps.holds(call.ts) for call in calls]
+        tables["host_events"] = kineto_tables.host_columns(
+            steps.within(on_cpu), list(compress(calls, is_inside)), list(compress(correlations, is_inside))
         )
-        tables["host_events"] = kineto_tables.host_columns(steps.within(on_cpu), inside, own)
         tables["device_events"] = kineto_tables.device_columns(
             [one.event for one in launched], [one.link for one in launched], labels
         )

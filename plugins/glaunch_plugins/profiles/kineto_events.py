@@ -58,6 +58,9 @@ class Steps:
         index = bisect_right(self._starts, time)
         return self.rows[index - 1][0] if index and time <= self._end else None
 
+    def holds(self, time: float) -> bool:
+        return not self.rows or self._starts[0] <= time <= self._end
+
     def within(self, events: list[Event]) -> list[Event]:
         """All of them, if no steps are marked."""
         if not self.rows:

@@ -1,12 +1,13 @@
 """A Kineto trace's events as columns."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import msgspec
 
+from glaunch_plugins.profiles.files import shared_texts
 from glaunch_plugins.profiles.kineto_events import Event, Link, decoded
 from glaunch_plugins.profiles.kineto_kinds import MODULE, device_kind, host_kind
 
@@ -49,16 +50,10 @@ def device_columns(events: list[Event], links: Sequence[Link], labels: list[Even
 
 def _common(events: list[Event]) -> dict[str, Any]:
     return {
-        "name": _shared(event.name for event in events),
+        "name": shared_texts([event.name for event in events]),
         "start_us": [event.ts for event in events],
         "duration_us": [event.dur for event in events],
     }
-
-
-def _shared(texts: Iterable[str]) -> list[str]:
-    """Equal texts as one object each, which is much quicker to send to the parent process."""
-    listed, seen = list(texts), dict[str, str]()
-    return list(map(seen.setdefault, listed, listed))
 
 
 @cache

@@ -287,15 +287,12 @@ class Election:
     def _state(self) -> Message:
         cut_from = self.failed_pairs()
         health = None if self.is_busy or cut_from is None else self._health(self.seating.epoch)
-        state = {
+        return {
             "id": self._id,
             "term": self._term,
             "used": self._used,
             "is_busy": self.is_busy,
             "health": health,
-        }
-        return {
-            **state,
             "cut_from": cut_from,
             "member": self._own,
             "standing": self.standing,
@@ -334,13 +331,16 @@ class Election:
         if question["kind"] == "vote" and question["term"] > self._term and not self._is_seated():
             self._term = self._promised = question["term"]
             if question["id"] < self._id or self._id not in self.seating.seats:
-                self._quiet_until = time.monotonic() + 1.5 * ANSWER_TIME + self._turn()
+                self._let_the_other_finish()
             return True
         if question["kind"] == "accept" and question["seating"][0] == self._term:
             self._learn(question)
-            self._quiet_until = time.monotonic() + 1.5 * ANSWER_TIME + self._turn()
+            self._let_the_other_finish()
             return True
         return False
+
+    def _let_the_other_finish(self) -> None:
+        self._quiet_until = time.monotonic() + 1.5 * ANSWER_TIME + self._turn()
 
     def _refusal(self, node: int, question: Message) -> str | None:
         own = [self._params.size, self._total, self._params.workers]

@@ -1,14 +1,14 @@
 """The rendezvous of a job with spares: an election, and then a static meeting of the seated nodes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from glaunch import messages
 from glaunch.errors import GlaunchError
 from glaunch.plan.environment import rendezvous_variables
 from glaunch.plan.rendezvous import RendezvousInfo
 from glaunch.process.event_loop import EventLoop
-from glaunch.rendezvous.base import Decide, Decision, Rendezvous, Report, Snapshots
+from glaunch.rendezvous.base import Decide, Decision, Report, Snapshots
+from glaunch.rendezvous.delegating import Delegating
 from glaunch.rendezvous.params import RendezvousParams
 from glaunch.rendezvous.spares.election import Election, NoSpareError, Standing
 from glaunch.rendezvous.spares.pairs import PairChecks
@@ -20,7 +20,7 @@ from glaunch.system.ports import HeldPort
 _BETWEEN_GREETINGS = 5.0
 
 
-class WithSpares(Rendezvous):
+class WithSpares(Delegating):
     def __init__(
         self,
         params: RendezvousParams,
@@ -40,7 +40,6 @@ class WithSpares(Rendezvous):
         self._pairs, self._environment = PairChecks(python), environment
         self._election.failed_pairs = self._pairs.failed
         self._is_unexplained = False
-        self._group: Rendezvous | None = None
         self._seating = self._election.seating
         self._slow: tuple[int, str] | None = None
         self._ending: Decision | None = None
@@ -59,7 +58,6 @@ class WithSpares(Rendezvous):
         if self._is_unexplained:
             self._pairs.start(self._seating, self._params.position, self._environment)
         while True:
-            self._leave_group()
             self._election.standing = self._election.standing._replace(
                 attempts=self.attempt, restarts=self.restarts
             )
@@ -75,6 +73,7 @@ class WithSpares(Rendezvous):
                 return self._meet_in(seating)
             except GlaunchError as error:
                 messages.trace(f"the seated nodes could not meet: {error}")
+                self._leave_group()
 
     def share_modules(self, modules: Sequence[str]) -> None:
         self._election.modules = list(modules)
@@ -107,27 +106,12 @@ class WithSpares(Rendezvous):
         self._ending = decision if self.decides and not decision.should_restart else None
         return decision
 
-    def request_abort(self, why: str) -> None:
-        if self._group:
-            self._group.request_abort(why)
-
     def gather_snapshots(self, done: Callable[[Snapshots], None], may_wake: bool = False) -> None:
-        self._group.gather_snapshots(done, may_wake) if self._group else done([])
-
-    def tell_first_node(self, news: dict[str, Any], *, is_urgent: bool) -> bool:
-        return not self._group or self._group.tell_first_node(news, is_urgent=is_urgent)
-
-    def tell_all_nodes(self, news: dict[str, Any]) -> None:
+        """A node without a seat has no workers, whatever its last attempt left."""
         if self._group:
-            self._group.tell_all_nodes(news)
-
-    def set_stalled(self, is_stalled: bool) -> None:
-        if self._group:
-            self._group.set_stalled(is_stalled)
-
-    def report_timeout(self) -> None:
-        if self._group:
-            self._group.report_timeout()
+            self._group.gather_snapshots(done, may_wake)
+        else:
+            done([])
 
     def close(self, why: str | None = None) -> None:
         self._leave_group(why)
@@ -145,13 +129,10 @@ class WithSpares(Rendezvous):
             join_timeout=self._params.node_timeout,
             address_file=None,
         )
-        self._group = group = (
+        self._group = (
             StaticClient(params, self._loop) if seat else StaticServer(params, self._loop, holds_port=False)
         )
-        group.restarts, group.on_news = self.restarts, self.on_news
-        group.take_snapshots = lambda done, may_wake: self.take_snapshots(done, may_wake)
-        rdzv = group.meet()
-        self.listener = group.listener
+        rdzv = self._meet_group(self._group)
         self._environment = {**rendezvous_variables(rdzv, self._environment), **self._environment}
         if not seat:
             self._greet()

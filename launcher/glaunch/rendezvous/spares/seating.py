@@ -72,7 +72,9 @@ def reseated(
     last: Seating, fault: Fault | None, healthy: Collection[int], unfit: Mapping[int, str]
 ) -> Seating | None:
     """`None` if there are too few nodes. `unfit` has why each of the others cannot take part."""
-    seating = _with_evidence(last._replace(story=()), fault) if fault else last._replace(story=())
+    seating = last._replace(story=())
+    if fault:
+        seating = _with_evidence(seating, fault)
     free = [node for node in sorted(healthy) if node not in last.seats and node not in seating.evicted]
     evicted, story, seats = dict(seating.evicted), list(seating.story), list(last.seats)
     # A node that is only under suspicion is better than none.

@@ -202,7 +202,8 @@ class Server:
 @contextmanager
 def _at_idle_priority() -> Iterator[None]:
     """Only with the right to leave it again, or the workers would inherit it."""
-    may_return = import_module("resource").getrlimit(13)[0] >= 20 - os.nice(0)  # RLIMIT_NICE
+    resource = import_module("resource")
+    may_return = resource.getrlimit(resource.RLIMIT_NICE)[0] >= 20 - os.nice(0)
     with suppress(OSError), open("/proc/self/status") as file:
         rights = next(int(line.split()[1], 16) for line in file if line.startswith("CapEff"))
         with open("/proc/self/uid_map") as users:
