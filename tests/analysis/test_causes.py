@@ -2,6 +2,7 @@
 
 import pytest
 
+import glaunch
 from support.traces import write_job
 
 LOADER = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
@@ -159,3 +160,8 @@ def test_a_real_job_with_uneven_experts_and_collections_in_turn(project):
         (row["StepId"], row["Count"]) for row in tables["MSTXAllFrameworkStats"] if row["Name"] == "route"
     ]
     assert marks == [(step, 2) for step in range(6, 11)]
+
+
+def test_a_long_list_of_ranks_is_cut_short():
+    text = glaunch.loss_text("slow_rank", range(0, 1024, 2), "5 ms a step (9%)")
+    assert text.endswith("... (512 in all) hold the others up by 5 ms a step (9%)")

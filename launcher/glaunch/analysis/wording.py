@@ -108,10 +108,17 @@ def finding(
     )
 
 
+def named(ranks: Sequence[int]) -> str:
+    listing = format_cpu_list(ranks)
+    return f"rank{'s' * (len(ranks) != 1)} " + (
+        listing if len(listing) < 80 else f"{listing[:70]}... ({len(ranks)} in all)"
+    )
+
+
 def loss_text(kind: str, ranks: Sequence[int], cost: str, *, is_lockstep: bool = True) -> str:
     """The start of a finding's sentence. `cost` is as in `48 ms a step (23%)`."""
     is_one = len(ranks) == 1
-    who = f"rank{'s' * (not is_one)} {format_cpu_list(ranks)}"
+    who = named(ranks)
     if kind == "slow_rank" and is_lockstep:
         return f"{who} hold{'s' * is_one} the others up by {cost}"
     if kind == "slow_rank":

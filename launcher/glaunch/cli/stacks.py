@@ -5,10 +5,11 @@ from typing import Any, cast
 
 import click
 
+from glaunch.analysis.wording import named
 from glaunch.cli.printing import print_json, printable
 from glaunch.cli.run_access import RUN_HELP, json_option, run_argument
 from glaunch.diagnosis.blame import blame, is_anyone_waiting
-from glaunch.diagnosis.formatting import grouped, named, stack_lines
+from glaunch.diagnosis.formatting import grouped, stack_lines
 from glaunch.diagnosis.model import WorkerSnapshot
 from glaunch.errors import UsageError
 from glaunch.launching.earlier_runs import current_status, provider_of

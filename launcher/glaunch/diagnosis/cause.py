@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from glaunch.analysis.wording import named
 from glaunch.diagnosis import known_errors
 from glaunch.diagnosis.blame import Blame, blame
-from glaunch.diagnosis.formatting import exception_line, grouped, named, place_line, stack_lines
+from glaunch.diagnosis.formatting import exception_line, grouped, place_line, stack_lines
 from glaunch.diagnosis.model import Evidence, WorkerSnapshot
 from glaunch.runs.outcome import ending
 

@@ -3,22 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from glaunch.analysis.wording import named
 from glaunch.diagnosis.frames import TRACEBACK_TITLE
 from glaunch.diagnosis.model import Raised, WorkerSnapshot
 from glaunch.diagnosis.waits import describe
-from glaunch.host.cpu_lists import format_cpu_list
 from glaunch.messages import escaped
 
 _STATES = {"stopped": "stopped", "unresponsive": "holding the GIL", "exiting": "exiting", "ended": "ended"}
 _PERSONAL = ("rank", "host", "pid", "steps", "calls", "is_computing")
 _LONGEST = 300
-
-
-def named(ranks: Sequence[int]) -> str:
-    listing = format_cpu_list(ranks)
-    return f"rank{'s' * (len(ranks) != 1)} " + (
-        listing if len(listing) < 80 else f"{listing[:70]}... ({len(ranks)} in all)"
-    )
 
 
 def exception_line(exception: Raised | None) -> str | None:

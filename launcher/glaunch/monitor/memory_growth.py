@@ -6,8 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from glaunch.analysis.api import Finding
-from glaunch.analysis.wording import finding
-from glaunch.diagnosis.formatting import named
+from glaunch.analysis.wording import finding, named
 from glaunch.messages import format_duration, size_text
 
 _PARTS = 4

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from glaunch.analysis.api import Finding
-from glaunch.analysis.wording import Site, finding, loss_text, short_time
-from glaunch.diagnosis.formatting import named
+from glaunch.analysis.wording import Site, finding, loss_text, named, short_time
 from glaunch.monitor.comparison import Comparison, Observation
 from glaunch.monitor.own_time import own_time
 from glaunch.monitor.pauses import Pauses, Recurring
