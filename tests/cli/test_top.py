@@ -6,7 +6,7 @@ import pytest
 
 from glaunch.monitor.job import JobMonitor
 from simulated_run import simulate
-from support.project import skip_unless_torch, wait_for
+from support.project import wait_for
 from support.terminal import Terminal
 
 STEPPING = """
@@ -32,8 +32,8 @@ def simulated(project, ranks):
 
 
 @pytest.mark.any_torch
+@pytest.mark.kineto
 def test_a_live_job_is_watched_and_profiled_twice_without_a_restart(project):
-    skip_unless_torch("torch.profiler.kineto_available()", "it was built without Kineto")
     run = project.run("--detach", project.script(STEPPING)).out.strip()
     [row] = await_steps(project)["ranks"]
     assert (row["rank"], row["file"], row["step"] > 2, row["rss_bytes"] > 1 << 20) == (

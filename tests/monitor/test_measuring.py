@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from support.project import ROOT, free_port, skip_unless_torch
+from support.project import ROOT, free_port
 
 TRAINING = """
     import torch, torch.distributed as dist
@@ -131,8 +131,8 @@ def test_steps_are_counted_as_the_user_would(project, loop):
 
 
 @pytest.mark.any_torch
+@pytest.mark.dynamo
 def test_the_probe_changes_no_result_and_causes_no_compilation(project):
-    skip_unless_torch("__import__('torch._dynamo')._dynamo.is_dynamo_supported()", "it has no torch.compile")
     project.script("""
         import random, torch
         torch.manual_seed(0), random.seed(0)

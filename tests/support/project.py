@@ -190,10 +190,3 @@ class Project:
         for process in left:
             process.kill()
         assert not left, f"processes were left behind: {left}"
-
-
-def skip_unless_torch(expression, why):
-    """For what some builds of other releases cannot do."""
-    code = f"import sys, torch; sys.exit(not ({expression}))"
-    if WORKERS_PYTHON and subprocess.run([WORKERS_PYTHON, "-c", code], check=False).returncode:
-        pytest.skip(why)
