@@ -1,11 +1,11 @@
 """The state of a project's code: its commit, and the files that differ from that commit."""
 
-import hashlib
 import io
 import os
 import stat
 import subprocess
 import tarfile
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -27,7 +27,7 @@ class Code(NamedTuple):
     root: str
     commit: str | None
     files: dict[str, str]
-    """Those that are kept, with their SHA-256. Paths count from `root`."""
+    """Those that are kept, with their `checksum`. Paths count from `root`."""
     deleted: list[str]
     left_out: dict[str, str]
     """Each with the reason."""
@@ -75,13 +75,13 @@ def read_code(folder: str, secrets: Collection[str]) -> tuple[Code, bytes]:
             entry = tarfile.TarInfo(path)
             entry.size, entry.mode = len(content), status.st_mode & 0o777
             archive.addfile(entry, io.BytesIO(content))
-            code.files[path] = hashlib.sha256(content).hexdigest()
+            code.files[path] = checksum(content)
     return code._replace(left_out=dict(islice(code.left_out.items(), _MOST_FILES))), buffer.getvalue()
 
 
 def edited(before: Code, after: Code) -> list[str]:
     """The source files that differ. A new untracked one may be the job's own output."""
-    paths = {path for path, digest in before.files.items() if after.files.get(path) != digest}
+    paths = {path for path, known in before.files.items() if after.files.get(path) != known}
     paths |= set(before.deleted) ^ set(after.deleted)
     if before.commit:
         listing = git(before.root, "diff", "--name-only", "--no-renames", "-z", before.commit) or ""
@@ -90,14 +90,19 @@ def edited(before: Code, after: Code) -> list[str]:
         paths = {
             path
             for path in paths
-            if path not in before.files or before.files[path] != _digest(before.root, path)
+            if path not in before.files or before.files[path] != _checksum_now(before.root, path)
         }
     return sorted(filter(_is_source, paths))
 
 
-def _digest(root: str, path: str) -> str | None:
+def checksum(content: bytes) -> str:
+    """It only has to notice an edit. hashlib would load OpenSSL, which adds a fifth to the launcher's memory."""
+    return f"{zlib.crc32(content):08x}{len(content):x}"
+
+
+def _checksum_now(root: str, path: str) -> str | None:
     with suppress(OSError), open(os.path.join(root, path), "rb") as file:
-        return hashlib.sha256(file.read(SIZE_LIMIT + 1)).hexdigest()
+        return checksum(file.read(SIZE_LIMIT + 1))
     return None
 
 

@@ -41,7 +41,7 @@ def circumstances(run: "Run") -> dict[str, str]:
         **{f"--{key.replace('_', '-')}": value for key, value in given.items() if key not in _NO_DIFFERENCE},
         **{f"${name}": value for name, value in {**known.get("variables", {}), **settings["env"]}.items()},
         "commit": (code.get("commit") or "")[:10],
-        **{f"file {path}": digest[:10] for path, digest in code.get("files", {}).items()},
+        **{f"file {path}": checksum for path, checksum in code.get("files", {}).items()},
         **known.get("machine", {}),
         **{f"package {name}": version for name, version in known.get("packages", {}).items()},
     }
