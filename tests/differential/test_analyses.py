@@ -102,6 +102,29 @@ def test_msprof_analyze(project, shared_data, peers):
 
 
 @pytest.mark.timeout(900)
+def test_msprof_analyzes_comparison(project, shared_data, peers):
+    """The baseline is the same recording with longer steps and tasks."""
+    copy_of(shared_data / "traces/ascend-db-2of8/input", project)
+    shutil.copytree(project.path / "copy", project.path / "base")
+    for path in (project.path / "base").rglob("ascend_pytorch_profiler_*.db"):
+        with closing(sqlite3.connect(path)) as database, database:
+            database.execute("UPDATE STEP_TIME SET endNs = endNs + 500000")
+        with closing(sqlite3.connect(path.with_name("analysis.db"))) as database, database:
+            database.execute("UPDATE StepTraceTime SET computing = computing + 300, free = free + 200")
+    mode = ("-m", "cluster_time_compare_summary", "--bp", "base")
+    assert project.run("analyze", "copy", "-o", "ours", *mode).code == 0
+    summary = ("-m", "cluster_time_summary")
+    for words in (("base", *summary), ("copy", *summary), ("copy", *mode)):
+        command = [peers / "msprof-analyze", "cluster", "--force", "-d", *words]
+        subprocess.run(command, cwd=project.path, check=True, capture_output=True)
+    (columns, ours), (their_columns, theirs) = (
+        rows_of(project.path / side, "ClusterTimeCompareSummary") for side in ("ours", "copy")
+    )
+    assert (columns, ours) == (their_columns, [pytest.approx(row, abs=1.5) for row in theirs])
+    assert [row[columns.index("stepTimeDiff")] for row in theirs] == pytest.approx([-500, -500])
+
+
+@pytest.mark.timeout(900)
 def test_hta(project, shared_data, peers):
     source = shared_data / "traces/nccl-dlrm-8rank/input"
     copy_of(source, project)
