@@ -33,7 +33,8 @@ kept: list[torch.Tensor] = []
 
 def decode() -> torch.Tensor:
     if HABIT == "input on all" or (HABIT == "input" and IS_CHOSEN):
-        time.sleep(DELAY / BATCH * (2 * options.workers or 1))
+        # A loader's workers read ahead, which hides a delay of up to a step.
+        time.sleep(DELAY / BATCH * (5 * options.workers or 1))
     return torch.randn(LENGTH, WIDTH)
 
 

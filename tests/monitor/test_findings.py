@@ -2,10 +2,12 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from glaunch.monitor.job import JobMonitor
+from glaunch.runs import measurements
 from simulated_run import simulate
 
 SITE = ["data.py", 41, "decode"]
@@ -59,6 +61,10 @@ FAULTS = {
         ("slow_rank", [1], "gc", "decode"),
     ),
     "from the middle": (when(lambda r, s: r == 3 and s > 100, gc=80_000), ("slow_rank", [3], "gc", "decode")),
+    "a CPU that is always slower": (
+        when(lambda r, s: r == 1, cpu=132_000),
+        ("slow_rank", [1], "compute", "train"),
+    ),
     "in turns": (when(lambda r, s: s % 4 == r, gc=80_000), ("uneven_work", ALL, "gc", "decode")),
     "input on all": (when(lambda r, s: True, input=60_000), ("input_bound", ALL, "input", "decode")),
     "collections on all": (when(lambda r, s: True, gc=60_000), ("host_bound", ALL, "gc", "decode")),
@@ -77,6 +83,13 @@ def test_a_fault_is_one_finding(fault):
     assert verdict(step) == [expected]
 
 
+def test_a_leak_comes_before_what_only_costs_time():
+    def step(rank, number):
+        return FAULTS["a leak"][0](rank, number) | {"input": 60_000 * (rank == 1)}
+
+    assert [found[0] for found in verdict(step)] == ["memory_growth", "slow_rank"]
+
+
 def noisy(rank, step):
     return {"cpu": round(random.Random(rank * 1000 + step).gauss(100_000, 6000)), "input": 3000}
 
@@ -87,6 +100,7 @@ HEALTHY = {
     "one evaluation": when(lambda r, s: (r, s) == (0, 90), sleep=8_000_000, is_aside=True),
     "a regular pause under any name": when(lambda r, s: r == 0 and s % 50 == 0, sleep=3_000_000),
     "a short disturbance": when(lambda r, s: r == 2 and 100 < s < 115, queued=100_000),
+    "a CPU that is slower for a while": when(lambda r, s: r == 1 and s > 90, cpu=132_000),
     "a cache that fills": lambda r, s: {"readings": {"family_bytes": (1 << 30) + min(s, 90) * (8 << 20)}},
     "memory that comes and goes": lambda r, s: {
         "readings": {"family_bytes": (1 << 30) + s % 40 * (20 << 20)}
@@ -169,3 +183,25 @@ def test_old_history_is_coarser_and_loses_no_step(tmp_path):
     widths = [bucket["width"] for bucket in buckets]
     assert (widths == sorted(widths, reverse=True), widths[-1], len(widths) < 400) == (True, 1, True)
     assert sum(bucket["ranks"]["1"][0] for bucket in buckets) == 4998
+
+
+def test_a_run_whose_rank_0_moved_to_another_node_counts_all_of_its_steps(tmp_path):
+    def play(node, attempt, began, step):
+        (folder := tmp_path / f"nodes/{node}").mkdir(parents=True)
+        (monitor := JobMonitor(str(folder), 2, began)).begin_attempt(attempt)
+        return simulate(monitor, 2, 100, step, start=began + 5)
+
+    end = play(3, 0, 0, when(lambda rank, step: rank == 1, input=98_000))
+    last_end = play(1, 1, end + 3, lambda rank, step: {"cpu": 198_000})
+    run = SimpleNamespace(folder=str(tmp_path), started=0, status=SimpleNamespace(has_ended=True))
+    shown = measurements.snapshot(run)
+    seconds = {key: round(time / 1e6, 1) for key, time in shown["goodput"].items() if time > 1}
+    assert seconds == {"steps_us": 39.2, "startup_us": 5.4, "restarts_us": 8.4}
+    assert (shown["steps"], [found["ranks"] for found in shown["findings"]]) == (200, [[1]])
+    history = measurements.history(run.folder)
+    assert sum(bucket["ranks"]["0"][0] for bucket in history["buckets"]) == 196
+    attempts = [
+        {"number": 0, "started": 0, "ended": end + 2},
+        {"number": 1, "started": end + 3, "ended": last_end},
+    ]
+    assert measurements.restart_costs(run.folder, attempts) == [pytest.approx(8.2e6, abs=2e4), None]

@@ -164,6 +164,28 @@ def test_a_restart_counts_against_the_goodput(project):
     assert (shown["steps"], shown["goodput"]["restarts_us"] > 0) == (24, True)
 
 
+def test_a_hang_costs_the_time_from_its_last_step_to_the_next_attempts_first(project):
+    hanging = """
+    time.sleep(ATTEMPT)
+    for _ in range(12):
+        optimizer.step()
+    time.sleep(99 * (ATTEMPT == 0))
+"""
+    project.script(TRAINING + hanging)
+    assert project.run("--max-restarts", 1, "--hang-timeout", 2, "train.py").code == 0
+    first, second = project.show()["attempts"]
+    assert (3e6 < first["cost_us"] < (second["ended"] - first["started"]) * 1e6, second["cost_us"]) == (
+        True,
+        None,
+    )
+    assert re.search(r"TOOK +COST +CAUSE\n0 ", project.run("show").out)
+
+
+def test_with_a_profile_a_finding_is_told_once(project):
+    result = project.run("--profile", "--nproc-per-node", 2, project.script(SLOW_INPUT), 24, 0)
+    assert (result.err.count("holds the others up"), result.err.count("num_workers")) == (1, 1), result
+
+
 def test_a_recipe_reads_the_measurements_of_a_run_with_no_profile(project):
     recipe = """
         import glaunch

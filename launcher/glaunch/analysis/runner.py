@@ -11,6 +11,7 @@ from glaunch.analysis.api import Finding, Recipe, RecipeResult
 from glaunch.analysis.profile import Profile
 from glaunch.analysis.reading import Skipped
 from glaunch.analysis.reduction import Reduced
+from glaunch.analysis.wording import urgency
 from glaunch.errors import GlaunchError, UsageError, reason, suggestion
 from glaunch.registry.source import Source
 
@@ -105,7 +106,7 @@ def run_recipes(
 
 
 def costliest_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda found: (found.kind != "hang", -(found.share or 0)))
+    return sorted(findings, key=lambda found: urgency(found.kind, found.share))
 
 
 def _checked(result: object) -> RecipeResult:

@@ -108,6 +108,11 @@ def finding(
     )
 
 
+def urgency(kind: str, share: float | None) -> tuple[bool, bool, float]:
+    """A key that sorts findings: first those that end a job, and then the costliest."""
+    return kind != "hang", kind != "memory_growth", -(share or 0)
+
+
 def named(ranks: Sequence[int]) -> str:
     listing = format_cpu_list(ranks)
     return f"rank{'s' * (len(ranks) != 1)} " + (

@@ -64,8 +64,7 @@ def locate(target: str) -> Subject:
             f"run {run.id} has no profile, and no steps were measured. Launch it with --profile-steps all --profile, "
             "or get its profile with glaunch fetch."
         )
-    folder = measurements.folder_of(run.folder)
-    measured["history"] = folder and measurements.stored_document(folder, measurements.HISTORY)
+    measured["history"] = measurements.history(run.folder)
     title = f"run {run.name or run.id}"
     return Subject(
         run.folder, title, files, measured if measured["steps"] else None, provenance.circumstances(run)

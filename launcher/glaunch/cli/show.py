@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from itertools import pairwise
 from typing import Any
 
 import click
@@ -16,7 +15,7 @@ from glaunch.cli.stacks import print_stacks
 from glaunch.diagnosis.formatting import place_line
 from glaunch.messages import format_duration
 from glaunch.runs import node_records, node_status
-from glaunch.runs.measurements import snapshot
+from glaunch.runs.measurements import restart_costs, snapshot
 from glaunch.runs.outcome import ending
 from glaunch.runs.protection import why_spared
 from glaunch.runs.provenance import code_text, stored_provenance
@@ -33,6 +32,10 @@ def show(reference: str, as_json: bool) -> None:
     run = find_run(reference)
     facts = summary(run)
     record = {**stored(run), **node_records.merged(run.folder, stored(run))}
+    costs = restart_costs(run.folder, record["attempts"])
+    record["attempts"] = [
+        {**one, "cost_us": cost} for one, cost in zip(record["attempts"], costs, strict=True)
+    ]
     document = {
         "format": 1,
         **facts,
@@ -113,17 +116,13 @@ def _spelt(fact: object) -> object:
 
 
 def _print_attempts(attempts: Sequence[Mapping[str, Any]]) -> None:
-    """`DOWN` is the time from an attempt's end until the next one's workers started."""
     rows = list(map(_attempt_row, attempts))
     if len(attempts) == 1:
         print_table(("ATTEMPT", "STARTED", "TOOK", "CAUSE"), rows)
         return
-    gaps = [
-        one["ended"] and format_duration(max(after["started"] - one["ended"], 0))
-        for one, after in pairwise(attempts)
-    ]
-    rows = [(*row[:3], gap, row[3]) for row, gap in zip(rows, [*gaps, None], strict=True)]
-    print_table(("ATTEMPT", "STARTED", "TOOK", "DOWN", "CAUSE"), rows)
+    costs = [None if one["cost_us"] is None else format_duration(one["cost_us"] / 1e6) for one in attempts]
+    rows = [(*row[:3], cost, row[3]) for row, cost in zip(rows, costs, strict=True)]
+    print_table(("ATTEMPT", "STARTED", "TOOK", "COST", "CAUSE"), rows)
 
 
 def _attempt_row(attempt: Mapping[str, Any]) -> tuple[object, ...]:

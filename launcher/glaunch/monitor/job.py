@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from glaunch.analysis.api import Finding
+from glaunch.analysis.wording import urgency
 from glaunch.monitor.history import History
 from glaunch.monitor.memory_growth import MemoryWatch
 from glaunch.monitor.steps import WARM_UP, PeriodCutter, Step
@@ -16,6 +17,7 @@ from glaunch.runs.measurements import GOODPUT, HISTORY, LATEST, READINGS, stored
 
 _RATES_KEPT, _REPORTS_AVERAGED = 20, 5
 _LEAST_RESTART_US = 3e6
+_ATTEMPTS_KEPT = 100
 _HISTORY_EVERY = 10.0
 """Seconds, and at least a fiftieth of the run so far, up to ten minutes."""
 
@@ -48,11 +50,14 @@ class JobMonitor:
         self._has_restarted = bool(earlier)
         self._attempt: int | None = None
         self._growth: list[Finding] = []
+        self._stepping: dict[str, list[float]] = earlier.get("stepping", {})
+        """By attempt: when its first step ended, and its last."""
 
     def begin_attempt(self, number: int) -> None:
         self._has_restarted |= self._attempt is not None
         self._attempt = number
         self._steps += self._steps_of_attempt()
+        self._stepping = dict(list(self._stepping.items())[-_ATTEMPTS_KEPT:])
         self._ranks = {}
         self._with_devices: set[int] = set()
         self._leader: int | None = None
@@ -113,7 +118,7 @@ class JobMonitor:
         found += [
             one for one in self._earlier.get("findings", ()) if one["kind"] not in kinds and not only_sure
         ]
-        return sorted(found, key=lambda one: -(one["share"] or 0))
+        return sorted(found, key=lambda one: urgency(one["kind"], one["share"]))
 
     def latest(self, now: float) -> dict[str, Any]:
         verdict, earlier = self._verdict, self._earlier
@@ -143,6 +148,7 @@ class JobMonitor:
             "steps": self._steps + self._steps_of_attempt() or None,
             "step_us": round(step_us) if step_us else earlier.get("step_us"),
             "goodput": {key: max(round(time), 0) for key, time in spent.items()},
+            "stepping": self._stepping,
             "findings": self.findings(),
             "ranks": [_row(self._ranks[number], now) for number in sorted(self._ranks)],
         }
@@ -160,6 +166,10 @@ class JobMonitor:
         if report["device"] is not None:
             self._with_devices.add(number)
         rank.progressed_at = now - report["idle_us"] / 1e6
+        if report["step"] and number == min(self._ranks):
+            first = rank.progressed_at - sum(row[2] for row in report["rows"][1:]) / 1e6
+            span = self._stepping.setdefault(str(self._attempt), [round(first, 2), 0])
+            span[1] = round(rank.progressed_at, 2)
         rank.row |= {"step": report["step"] or None}
         rank.row |= zip(("file", "line", "function"), report["at"] or (None,) * 3, strict=True)
         for sample in (sample for row in report["rows"] for sample in row[-1]):

@@ -17,6 +17,8 @@ _MUCH_OF_THE_RUN, _LONG_STRETCH_US = 0.3, 20e6
 _LEAST_LOSS_US, _LEAST_CONTENTION_US = 0.5e6, 1.5e6
 _STALL_US, _STALL_SHARE, _LONG_STALL_US = 1e6, 0.05, 30e6
 _RECURRING_SHARE = 0.15
+_DRIFT_SHARE, _MOST_OF_THE_RUN = 0.3, 0.8
+"""A CPU that shares its core, as a virtual one does, is at times a quarter slower than the next."""
 _MOST_SITES = 50
 
 
@@ -112,7 +114,8 @@ class Verdict:
             is_large = evidence.lost >= (
                 _LEAST_CONTENTION_US if evidence.cause == "cpu_contention" else _LEAST_LOSS_US
             )
-            if is_lasting and is_large and (evidence.periods > 1 or sure_at is None):
+            is_sure = evidence.periods > 1 or sure_at is None
+            if is_lasting and is_large and is_sure and not self._may_be_drift(kind, evidence):
                 site = busiest(evidence.sites[evidence.cause])
                 groups.setdefault((kind, evidence.cause, site and site[2]), []).append((kind, evidence))
         return [*map(self._of_ordinary_steps, groups.values()), *self._of_long_steps(sure_at)]
@@ -125,6 +128,12 @@ class Verdict:
             if kind == "slow_rank" and rank is not None and evidence.stretch and evidence.periods > 1
         ]
         return max(losses, key=lambda pair: pair[1], default=None)
+
+    def _may_be_drift(self, kind: str, evidence: _Evidence) -> bool:
+        if kind != "slow_rank":
+            return False
+        is_slight = evidence.cause == "compute" and evidence.lost < _DRIFT_SHARE * evidence.time
+        return is_slight and evidence.time < max(_MOST_OF_THE_RUN * self.time, _LONG_STRETCH_US)
 
     def _of_ordinary_steps(self, alike: Sequence[tuple[str, _Evidence]]) -> Finding:
         kind, worst = max(alike, key=lambda pair: pair[1].lost)

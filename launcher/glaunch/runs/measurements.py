@@ -2,10 +2,13 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from glaunch.analysis.wording import urgency
 from glaunch.runs import node_records, storage
 
 if TYPE_CHECKING:
@@ -37,22 +40,46 @@ def stored_document(folder: str, name: str) -> dict[str, Any] | None:
     return None
 
 
-def folder_of(run_folder: str) -> str | None:
-    """The newest, since in an elastic job rank 0 can move to another node."""
-    having = [
-        path for path in (run_folder, *node_records.folders(run_folder)) if os.path.exists(f"{path}/{LATEST}")
-    ]
-    return max(having, key=lambda path: os.path.getmtime(f"{path}/{LATEST}"), default=None)
+def _folders(run_folder: str) -> list[str]:
+    """The newest last. There are several if rank 0 has moved to another node."""
+    documents = {
+        path: stored_document(path, LATEST) for path in (run_folder, *node_records.folders(run_folder))
+    }
+    order = {path: (own["attempt"] or 0, own["updated"]) for path, own in documents.items() if own}
+    return sorted(order, key=order.__getitem__)
+
+
+def history(run_folder: str) -> dict[str, Any] | None:
+    parts = list(filter(None, (stored_document(folder, HISTORY) for folder in _folders(run_folder))))
+    lines: Counter[tuple[Any, ...]] = Counter()
+    for *site, time_us in (line for part in parts for line in part["lines"]):
+        lines[tuple(site)] += time_us
+    buckets = sorted((bucket for part in parts for bucket in part["buckets"]), key=lambda one: one["attempt"])
+    joined = {"buckets": buckets, "lines": [[*site, time_us] for site, time_us in lines.items()]}
+    return parts[-1] | joined if parts else None
+
+
+def restart_costs(run_folder: str, attempts: Sequence[Mapping[str, Any]]) -> list[int | None]:
+    """For each attempt, the microseconds from its last step to the next attempt's first."""
+    stepping = _joined(_folders(run_folder)).get("stepping", {})
+    first_known = min(map(int, stepping), default=len(attempts))
+    costs: list[int | None] = []
+    for one, after in pairwise(attempts):
+        stopped = stepping.get(str(one["number"]), [None, one["ended"]])[1]
+        # In a job that makes steps, an attempt without one is lost as a whole.
+        is_lost = first_known <= one["number"] and after["ended"]
+        resumed = stepping.get(str(after["number"]), [after["ended" if is_lost else "started"]])[0]
+        costs.append(max(round((resumed - stopped) * 1e6), 0) if stopped else None)
+    return [*costs, None][: len(attempts)]
 
 
 def snapshot(run: "Run") -> dict[str, Any]:
     """How the run stands, or how it ended. A rank that has no measurements has nulls."""
-    folder = folder_of(run.folder)
-    latest = (folder and stored_document(folder, LATEST)) or {}
+    latest = _joined(folders := _folders(run.folder))
     rows = {row["rank"]: row for row in latest.get("ranks", ())}
     # By this machine's clock, which may not be the node's.
     age = (
-        max(time.time() - os.path.getmtime(f"{folder}/{LATEST}"), 0)
+        max(time.time() - os.path.getmtime(f"{folders[-1]}/{LATEST}"), 0)
         if latest and not run.status.has_ended
         else 0
     )
@@ -69,6 +96,30 @@ def snapshot(run: "Run") -> dict[str, Any]:
         "goodput": _goodput(latest, run.started) if latest.get("steps") else None,
         "findings": latest.get("findings", []),
         "ranks": [rows[rank] for rank in sorted(rows)],
+    }
+
+
+def _joined(folders: Sequence[str]) -> dict[str, Any]:
+    """The newest node's `LATEST`, with what the nodes that had rank 0 before it have counted."""
+    *earlier, last = list(filter(None, (stored_document(folder, LATEST) for folder in folders))) or [{}]
+    if not earlier:
+        return last
+    parts = [*earlier, last]
+    first = min(parts, key=lambda part: part["began"])
+    spent = {key: sum(part["goodput"][key] for part in parts) for key in GOODPUT}
+    spent |= {"startup_us": first["goodput"]["startup_us"], "ending_us": last["goodput"]["ending_us"]}
+    elapsed = round((last["updated"] - first["began"]) * 1e6)
+    spent["restarts_us"] = max(elapsed - sum(spent.values()) + spent["restarts_us"], 0)
+    findings = {found["kind"]: part["findings"] for part in parts for found in part["findings"]}
+    newest = [found for kind, own in findings.items() for found in own if found["kind"] == kind]
+    return {
+        **last,
+        "began": first["began"],
+        "steps": sum(part["steps"] or 0 for part in parts) or None,
+        **{key: last[key] or first[key] for key in ("unit", "step_us")},
+        "goodput": spent,
+        "stepping": {number: span for part in parts for number, span in part["stepping"].items()},
+        "findings": sorted(newest, key=lambda found: urgency(found["kind"], found["share"])),
     }
 
 

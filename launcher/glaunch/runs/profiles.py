@@ -41,6 +41,13 @@ def analysis_inputs(run_folder: str, log_folder: str | None) -> list[str]:
     return sorted([*dumps[max(dumps)], *(path for path in profiles if not path.endswith(".flight.json"))])
 
 
+def has_traces(run_folder: str) -> bool:
+    """Those of `--profile`."""
+    with suppress(OSError):
+        return any(name.endswith(".trace.json.gz") for name in os.listdir(profile_folder(run_folder)))
+    return False
+
+
 def report_profile(job: Job, run_id: str, attempts: int) -> None:
     """Analyse in a child process, so that a launch never loads the analysis stack."""
     if not os.path.isdir(storage.record_folder(run_id)):
@@ -52,12 +59,12 @@ def report_profile(job: Job, run_id: str, attempts: int) -> None:
     for name in [name for name in names if name.endswith(".status")][:1]:
         with suppress(*storage.DAMAGED):
             status = storage.read_document(os.path.join(folder, name))
-    has_traces = any(name.endswith(".trace.json.gz") for name in names)
-    if why := _shortfall(job, status, has_traces):
+    is_traced = has_traces(storage.record_folder(run_id))
+    if why := _shortfall(job, status, is_traced):
         messages.note(why)
-    if has_traces and status.get("attempt") not in (None, attempts - 1):
+    if is_traced and status.get("attempt") not in (None, attempts - 1):
         messages.note(f"the profile is of attempt {status['attempt']}, since no later attempt saved one.")
-    if has_traces:
+    if is_traced:
         import subprocess
 
         from glaunch.system.linux import die_with_parent
@@ -78,14 +85,14 @@ def report_profile(job: Job, run_id: str, attempts: int) -> None:
             )
 
 
-def _shortfall(job: Job, status: Mapping[str, object], has_traces: bool) -> str | None:
+def _shortfall(job: Job, status: Mapping[str, object], is_traced: bool) -> str | None:
     first, last = job.profile_steps
     steps = status.get("steps")
     if status.get("problem"):
         return f"--profile stood aside: {status['problem']}."
     if not isinstance(steps, int):
-        return None if has_traces else "nothing was profiled: no worker imported torch and ended normally."
-    if steps == 0 and not has_traces:
+        return None if is_traced else "nothing was profiled: no worker imported torch and ended normally."
+    if steps == 0 and not is_traced:
         return "nothing was profiled: the job made no optimizer step. --profile-steps all profiles the whole run."
     if steps < first:
         return (

@@ -65,7 +65,8 @@ class Monitoring:
             self._rendezvous.tell_first_node({"reports": self._unsent}, is_urgent=True)
         self._send_traces()
 
-    def end_attempt(self, *, is_last: bool) -> None:
+    def end_attempt(self, *, is_last: bool, is_analysed: bool) -> None:
+        """The analysis of `--profile` tells the run's findings together with its own."""
         self._plan = None
         if self._cancel:
             self._cancel()
@@ -77,9 +78,11 @@ class Monitoring:
         with self._shielded():
             if is_last and self._job and self._is_first and (findings := self._job.findings()):
                 from glaunch.analysis.wording import closing_text
+                from glaunch.runs.profiles import has_traces
 
                 self._announce(findings)
-                messages.note(closing_text(self._job.latest(time.time())))
+                if not (is_analysed and has_traces(self._here.run_folder)):
+                    messages.note(closing_text(self._job.latest(time.time())))
 
     def _hear(self, rank: int, probe: Probe, text: str) -> None:
         with self._shielded():

@@ -281,7 +281,10 @@ class _Supervisor:
         culprit = attempt.exits.get(decision.failure["rank"]) if decision.failure else None
         if (failure := culprit or attempt.failure) and not decision.should_restart:
             error_files.pass_up(attempt.error_file(failure.rank), failure)
-        self._monitoring.end_attempt(is_last=not decision.should_restart and decision.status != "pending")
+        self._monitoring.end_attempt(
+            is_last=not decision.should_restart and decision.status != "pending",
+            is_analysed=self._job.profile and decision.status != "stopped",
+        )
         self._announce(decision)
         if decision.should_restart:
             from glaunch.supervise.devices import await_free_devices
