@@ -4,6 +4,8 @@ import json
 import os
 import resource
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -163,3 +165,22 @@ def test_the_report_of_1024_ranks_draws(project):
     assert 'data-drawn="3"' in page
     assert "Rank 700 holds" in page
     assert "A cell covers 16" in page
+
+
+def test_a_database_with_odd_values_costs_only_its_own_rank(project):
+    folder = write_ascend(project.path / "traces", 4, 3000, as_db=True)
+    paths = sorted(folder.glob("*/*/analysis.db"))
+    changes = {
+        0: "UPDATE CommAnalyzerTime SET wait_time = NULL WHERE rowid < 3000",
+        1: "UPDATE CommAnalyzerTime SET hccl_op_name = CAST(x'ff' AS TEXT) WHERE rowid = 9",
+    }
+    for rank, change in changes.items():
+        with closing(sqlite3.connect(paths[rank])) as database, database:
+            database.execute(change)
+    paths[2].write_bytes(paths[2].read_bytes()[:20_000])
+    found = analyze(project, "-m", "communication_time")
+    assert found["ranks"] == [0, 3]
+    assert ["the database is damaged" in one["why"] for one in found["skipped"]] == [True, True]
+    waits = [row["sync_us"] for row in found["tables"]["communication_time"] if row["rank"] == 0]
+    last = [row for row in found["tables"]["communication_time"] if row["rank"] == 0][-1]
+    assert (len(waits), last["wait_us"]) == (3000, waits[-1])

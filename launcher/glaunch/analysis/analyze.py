@@ -55,8 +55,8 @@ def analyze(
     subjects: Sequence[Subject], registry: Registry, modes: Sequence[str], choice: Choice, progress: Progress
 ) -> list[Analysis]:
     """Of two subjects, the first is the baseline of the second."""
-    # polars' allocator otherwise keeps what it has freed, which adds a fifth to the peak.
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:0,muzzy_decay_ms:0,thp:never")
+    # For polars' allocator: few page faults, which can take a third of the time, and little memory kept.
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:200,muzzy_decay_ms:0,narenas:2,thp:always")
     sources = [_Source(subject, registry, choice) for subject in subjects]
 
     def chosen() -> Recipes:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from polars import DataFrame
+    from polars import DataFrame, Series
 
     from glaunch.analysis.profile import Profile
 
@@ -18,7 +18,7 @@ class Recording:
     """What one file or folder says about one rank."""
 
     rank: int | None
-    tables: Mapping[str, Mapping[str, Sequence[Any]]]
+    tables: Mapping[str, Mapping[str, Sequence[Any] | Series]]
     """Tables of `Profile` as columns, without `rank`. A column that is left out is null."""
     world_size: int | None = None
     began: float | None = None
@@ -45,6 +45,8 @@ class ProfileReader(ABC):
     name: str
     looks_for: str
     """Completes "looked for ...", for when nothing is found."""
+    releases_gil: bool = False
+    """Whether it leaves its work to libraries that do. It then reads in threads, and can give polars columns."""
 
     @abstractmethod
     def find(self, files: Sequence[str]) -> Iterable[Sequence[str]]:

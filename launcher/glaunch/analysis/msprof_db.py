@@ -1,18 +1,20 @@
 """`cluster_analysis.db`, with msprof-analyze's tables, columns and units: ms, MB and GB/s."""
 
 import os
-import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
+from urllib.parse import quote
 
+import adbc_driver_sqlite
 import polars as pl
+import polars.selectors as cs
+from adbc_driver_manager import AdbcConnection, AdbcStatement, Error
 from polars import col, lit
 
 from glaunch.analysis.profile import STEP_TIMES
 from glaunch.analysis.runner import Analysis
 
-DatabaseError = sqlite3.Error
+DatabaseError = Error
 TOTAL = "Total Op Info"
 STEP = pl.format("step{}", col("step").cast(pl.String).fill_null(""))
 _STEP_COLUMNS = (
@@ -20,7 +22,8 @@ _STEP_COLUMNS = (
     *("communication_not_overlapped_and_exclude_receive", "preparing"),
 )
 _STATISTICS = ("Mean", "Std", "Min", "Q1", "Median", "Q3", "Max", "Sum")
-_MOST_VALUES = 999
+_TYPES: dict[type, str] = {pl.Int64: "INTEGER", pl.Float64: "REAL", pl.String: "TEXT"}
+_ROWS_AT_ONCE = 50_000
 
 
 def ms(name: str) -> pl.Expr:
@@ -61,31 +64,35 @@ def write(analysis: Analysis, folder: str, *, with_basics: bool) -> None:
     ready = [(name, frame) for name, frame in analysis.tables.items() if name[0].isupper()]
     if not (ready or with_basics):
         return
-    with closing(sqlite3.connect(os.path.join(folder, "cluster_analysis.db"))) as database:
+    address = f"file:{quote(os.fsencode(os.path.abspath(folder)))}/cluster_analysis.db"
+    with adbc_driver_sqlite.connect(address) as file, AdbcConnection(file) as database:
         # The folder is renamed into place only when complete, so the file needs no journal.
-        database.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+        _execute(database, "PRAGMA journal_mode = OFF")
+        _execute(database, "PRAGMA synchronous = OFF")
         for name, frame in chain(basics if with_basics else (), ready):
             if not frame.is_empty():
                 _insert(database, name, frame)
-        database.commit()
 
 
-def _insert(database: sqlite3.Connection, name: str, frame: pl.DataFrame) -> None:
-    kinds = {pl.String: "TEXT", pl.Float64: "REAL"}
-    frame = frame.with_columns(pl.selectors.list().cast(pl.List(pl.String)).list.join(" "))
-    columns = ", ".join(
-        f"{_quoted(column)} {kinds.get(type(dtype), 'INTEGER')}" for column, dtype in frame.schema.items()
-    )
-    database.execute(f"CREATE TABLE {name} ({columns})")
-    # Many rows to a statement, to spare the cost of executing one for each.
-    row, per_statement = f"({','.join('?' * frame.width)})", _MOST_VALUES // frame.width
-    for rows in frame.iter_slices(per_statement * 256):
-        values: list[object] = [None] * (rows.height * rows.width)
-        for index, column in enumerate(rows):
-            values[index :: rows.width] = column.to_list()
-        for start in range(0, len(values), per_statement * rows.width):
-            some = values[start : start + per_statement * rows.width]
-            database.execute(f"INSERT INTO {name} VALUES {','.join([row] * (len(some) // rows.width))}", some)
+def _execute(database: AdbcConnection, query: str) -> None:
+    with AdbcStatement(database) as statement:
+        statement.set_sql_query(query)
+        statement.execute_update()
+
+
+def _insert(database: AdbcConnection, name: str, frame: pl.DataFrame) -> None:
+    """A table may come in several parts."""
+    frame = frame.with_columns(cs.list().cast(pl.List(pl.String)).list.join(" "))
+    whole = cs.integer() | cs.boolean()
+    frame = frame.cast({whole: pl.Int64, cs.float(): pl.Float64, ~(whole | cs.float()): pl.String})
+    columns = ", ".join(f"{_quoted(column)} {_TYPES[type(dtype)]}" for column, dtype in frame.schema.items())
+    _execute(database, f"CREATE TABLE IF NOT EXISTS {name} ({columns})")
+    with AdbcStatement(database) as statement:
+        statement.set_sql_query(f"INSERT INTO {name} VALUES ({','.join('?' * frame.width)})")
+        statement.bind_stream(frame.__arrow_c_stream__())
+        _execute(database, "BEGIN")
+        statement.execute_update()
+        _execute(database, "COMMIT")
 
 
 def _quoted(name: str) -> str:
@@ -94,10 +101,14 @@ def _quoted(name: str) -> str:
 
 def _communication(tables: Mapping[str, pl.DataFrame]) -> Iterator[tuple[str, pl.DataFrame]]:
     op = {"step": STEP, "rank_id": col("rank"), "hccl_op_name": col("name"), "group_name": col("group")}
-    if "communication_time" in tables:
+
+    def slices(name: str) -> Iterable[pl.DataFrame]:
+        return with_totals(tables, name).iter_slices(_ROWS_AT_ONCE) if name in tables else ()
+
+    for some in slices("communication_time"):
         yield (
             "ClusterCommunicationTime",
-            with_totals(tables, "communication_time").select(
+            some.select(
                 **op,
                 start_timestamp=col("start_us").fill_null(0),
                 elapsed_time=ms("duration_us"),
@@ -109,9 +120,10 @@ def _communication(tables: Mapping[str, pl.DataFrame]) -> Iterator[tuple[str, pl
                 wait_time_ratio=rounded("wait_ratio"),
             ),
         )
+    for some in slices("bandwidth"):
         yield (
             "ClusterCommunicationBandwidth",
-            with_totals(tables, "bandwidth").select(
+            some.select(
                 **op,
                 band_type=col("transport"),
                 transit_size=mb("bytes"),

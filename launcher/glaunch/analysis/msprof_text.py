@@ -3,10 +3,8 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby
 from typing import Any
 
-import msgspec
 import polars as pl
 from polars import col
 
@@ -70,15 +68,35 @@ def _members(numbers: Mapping[str, pl.Expr]) -> pl.Expr:
     return pl.format(template, *(value.cast(pl.String).fill_null("null") for value in numbers.values()))
 
 
-def _keyed(frame: pl.DataFrame, keys: Mapping[str, str]) -> pl.DataFrame:
-    ranks = col("group").replace_strict(keys, default="()", return_dtype=pl.String)
-    return frame.with_columns(
-        ranks=ranks, step_key=STEP, op=pl.format("{}@{}", "name", col("group").fill_null(""))
+def _nested(frame: pl.DataFrame, keys: Mapping[str, str], *order: str) -> pl.DataFrame:
+    """In the file's order, and with the `opening` of each row: the text between the last entry and its own."""
+    op = (
+        _object({"": pl.format("{}@{}", "name", col("group").fill_null(""))})
+        .str.slice(len('{"":'))
+        .str.head(-1)
+    )
+    heads = frame.select("group", "step", "name").unique()
+    heads = heads.with_columns(
+        ranks=col("group").replace_strict(keys, default="()", return_dtype=pl.String), step_key=STEP, op=op
+    ).sort("ranks", "step_key", "op")
+    in_op = pl.concat_str("op", pl.lit(":{"))
+    in_step = pl.concat_str(pl.lit('"'), "step_key", pl.lit('":{'), in_op)
+    in_ranks = pl.concat_str(pl.lit('"'), "ranks", pl.lit('":{'), in_step)
+    opening = (
+        pl.when(pl.int_range(pl.len()) == 0).then(pl.lit("{") + in_ranks)
+        .when(col("ranks") != col("ranks").shift()).then(pl.lit("}}},") + in_ranks)
+        .when(col("step_key") != col("step_key").shift()).then(pl.lit("}},") + in_step)
+        .otherwise(pl.lit("},") + in_op)
+    )  # fmt: skip
+    heads = heads.select("group", "step", "name", opening=opening).with_row_index("head")
+    rows = frame.join(heads, on=["group", "step", "name"], nulls_equal=True).sort("head", *order)
+    return rows.with_columns(
+        opening=pl.when(col("head").is_first_distinct()).then("opening").otherwise(pl.lit(","))
     )
 
 
-def _op_entries(tables: Mapping[str, pl.DataFrame], keys: Mapping[str, str]) -> Iterator[tuple[str, ...]]:
-    ops = _keyed(with_totals(tables, "communication_time"), keys).sort("ranks", "step_key", "op", "rank")
+def _op_entries(tables: Mapping[str, pl.DataFrame], keys: Mapping[str, str]) -> Iterator[pl.DataFrame]:
+    ops = _nested(with_totals(tables, "communication_time"), keys, "rank")
     transfers = with_totals(tables, "bandwidth")
     transports = dict.fromkeys((*_TRANSPORTS, *transfers["transport"].drop_nulls().unique()))
     times = {
@@ -113,7 +131,7 @@ def _op_entries(tables: Mapping[str, pl.DataFrame], keys: Mapping[str, str]) -> 
             pl.lit('"'), col("rank"), pl.lit('":{"Communication Time Info":'), time_info,
             pl.lit(',"Communication Bandwidth Info":{'), *pieces, pl.lit("}}"),
         )  # fmt: skip
-        yield from some.select("ranks", "step_key", "op", entry.alias("entry")).iter_rows()
+        yield some.select("opening", entry=entry)
 
 
 def _transport_entries(transfers: pl.DataFrame) -> pl.DataFrame:
@@ -142,10 +160,8 @@ def _transport_entries(transfers: pl.DataFrame) -> pl.DataFrame:
     return firsts.select(*keys, entry=pl.concat_str(pl.lit("{"), _members(numbers), *distribution))
 
 
-def _link_entries(tables: Mapping[str, pl.DataFrame], keys: Mapping[str, str]) -> Iterator[tuple[str, ...]]:
-    links = _keyed(with_totals(tables, "matrix").drop_nulls(["src", "dst"]), keys).sort(
-        "ranks", "step_key", "op", "src", "dst"
-    )
+def _link_entries(tables: Mapping[str, pl.DataFrame], keys: Mapping[str, str]) -> Iterator[pl.DataFrame]:
+    links = _nested(with_totals(tables, "matrix").drop_nulls(["src", "dst"]), keys, "src", "dst")
     link = {
         "Transport Type": col("transport"),
         "Transit Time(ms)": ms("transit_us"),
@@ -153,23 +169,12 @@ def _link_entries(tables: Mapping[str, pl.DataFrame], keys: Mapping[str, str]) -
         "Op Name": col("example").fill_null(""),
         "Bandwidth(GB/s)": rounded("gb_per_s"),
     }
-    return links.select(
-        "ranks", "step_key", "op", pl.format('"{}-{}":{}', "src", "dst", _object(link))
-    ).iter_rows()
+    yield links.select("opening", entry=pl.format('"{}-{}":{}', "src", "dst", _object(link)))
 
 
-def _write_nested(path: str, rows: Iterable[tuple[str, ...]]) -> None:
-    """Sorted rows of three keys and a member's text, as three levels of JSON objects."""
+def _write_nested(path: str, slices: Iterable[pl.DataFrame]) -> None:
+    """The rows' `opening` and `entry`, as three levels of JSON objects."""
     with open(path, "wb") as file:
-
-        def level(inner: Iterable[tuple[str, ...]], depth: int) -> None:
-            if depth == 3:
-                file.write(b"{%s}" % ",".join(row[3] for row in inner).encode())
-                return
-            file.write(b"{")
-            for index, (key, members) in enumerate(groupby(inner, lambda row: row[depth])):
-                file.write(b"%s%s:" % (b"," if index else b"", msgspec.json.encode(key)))
-                level(members, depth + 1)
-            file.write(b"}")
-
-        level(rows, 0)
+        for some in slices:
+            some.write_csv(file, include_header=False, quote_style="never", separator=" ", line_terminator="")
+        file.write(b"}}}}" if file.tell() else b"{}")

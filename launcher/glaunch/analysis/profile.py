@@ -127,7 +127,7 @@ class Profile:
     """What `--ranks` and `--steps` chose. The tables hold nothing else."""
 
 
-def table(name: str, rank: int, columns: Mapping[str, Sequence[Any]]) -> pl.DataFrame:
+def table(name: str, rank: int, columns: Mapping[str, Sequence[Any] | pl.Series]) -> pl.DataFrame:
     """One rank's rows, with only the columns given. `whole_table` fills in the rest, once for all ranks."""
     schema = SCHEMAS[name]
     if unknown := set(columns) - set(schema):

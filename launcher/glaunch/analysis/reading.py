@@ -1,13 +1,15 @@
 """Finding the recordings under a path, and reading them in parallel."""
 
+import gc
 import multiprocessing
 import os
 import signal
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import psutil
@@ -72,15 +74,22 @@ def reading(
 
     `choose_tables` is called once the children exist, so it may import polars.
     """
-    work = _Work(units, size_limit)
+    work, workers = _Work(units, size_limit), _worker_count(units)
+    in_threads = all(unit.reader.releases_gil for unit in units)
     # A fork would leave polars' threads behind, and their locks held.
-    if "polars" in sys.modules or (workers := _worker_count(units)) < 2:
+    if workers < 2 or ("polars" in sys.modules and not in_threads):
         needed = choose_tables()
         yield (_read(work, index, needed) for index in range(len(units)))
         return
     others = multiprocessing.active_children()
-    context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(workers, context, initializer=_begin, initargs=(os.getpid(), work))
+    pool: Executor
+    read: Callable[[int, Collection[str]], Recording | str]
+    if in_threads:
+        pool, read = ThreadPoolExecutor(workers), partial(_read, work)
+    else:
+        context = multiprocessing.get_context("fork")
+        pool = ProcessPoolExecutor(workers, context, initializer=_begin, initargs=(os.getpid(), work))
+        read = _read_in_child
     # Only a few results wait at a time, so memory does not grow with the number of ranks.
     ahead = 2 * workers
     pool.submit(int)  # The first task makes the children.
@@ -93,7 +102,7 @@ def reading(
                 result = "the process that read it was killed, probably for lack of memory"
             with suppress(BrokenProcessPool):
                 if index + ahead < len(units):
-                    pending.append(pool.submit(_read_in_child, index + ahead, needed))
+                    pending.append(pool.submit(read, index + ahead, needed))
             if index == len(units) - 1:
                 pool.shutdown()
             yield result
@@ -101,7 +110,7 @@ def reading(
     children = [child for child in multiprocessing.active_children() if child not in others]
     try:
         needed = choose_tables()
-        pending = [pool.submit(_read_in_child, index, needed) for index in range(min(ahead, len(units)))]
+        pending = [pool.submit(read, index, needed) for index in range(min(ahead, len(units)))]
         yield results()
     finally:
         for child in children:
@@ -114,9 +123,12 @@ def _begin(parent: int, work: _Work) -> None:
     _work = work
     die_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.freeze()
+    gc.disable()  # Decoding makes millions of objects and no cycles, so once for each recording is enough.
 
 
 def _read_in_child(index: int, needed: Collection[str]) -> Recording | str:
+    gc.collect()
     return _read(_work, index, needed)
 
 

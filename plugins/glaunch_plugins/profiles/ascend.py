@@ -6,18 +6,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
-from sqlite3 import DatabaseError
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import glaunch
 from glaunch_plugins.profiles.files import as_columns, read_json
+
+if TYPE_CHECKING:
+    import polars as pl
 
 OUTPUT = "ASCEND_PROFILER_OUTPUT"
 STEP_COLUMNS = (
     "step compute_us exposed_communication_us overlapped_us communication_us free_us stage_us bubble_us "
     "exposed_without_receive_us preparing_us"
 )
-Columns = Mapping[str, Sequence[Any]]
+Columns = Mapping[str, "Sequence[Any] | pl.Series"]
 
 
 def rank_folders(files: Sequence[str], is_wanted: Callable[[str], bool]) -> list[list[str]]:
@@ -67,8 +69,6 @@ class RankFolder:
     def part(self, path: str) -> Iterator[None]:
         try:
             yield
-        except DatabaseError as error:
-            self.skipped.append((path, f"the database is damaged: {error}"))
         except RecursionError:
             self.skipped.append((path, "it is nested too deeply"))
         except (ValueError, OSError) as error:

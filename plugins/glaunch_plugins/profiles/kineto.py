@@ -1,6 +1,5 @@
 """PyTorch's Kineto traces: the file, its steps, and what the device or the CPU was doing."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import compress
@@ -12,7 +11,7 @@ import glaunch
 from glaunch_plugins.profiles import kineto_kinds as kinds
 from glaunch_plugins.profiles import kineto_ops, kineto_tables
 from glaunch_plugins.profiles.files import as_columns, head_holds, read_json
-from glaunch_plugins.profiles.kineto_events import Event, Link, Steps, decoded
+from glaunch_plugins.profiles.kineto_events import NO_DURATION, Event, Link, Steps, decoded
 from glaunch_plugins.profiles.vocabulary import EVENTS, whole_numbers
 
 _NOTED = (kinds.STEP, "gloo:", "nccl:", "c10d::")
@@ -54,13 +53,10 @@ class KinetoReader(glaunch.ProfileReader):
     def read_needed(
         self, paths: Sequence[str], size_limit: int, needed: Collection[str]
     ) -> glaunch.Recording:
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            return _recording(read_json(paths[0], size_limit, _Trace), not EVENTS.isdisjoint(needed))
-        finally:
-            if was_collecting:
-                gc.enable()
+        trace = read_json(paths[0], size_limit, _Trace)
+        # While these live, Python keeps its pages for the next trace. Getting new ones takes a tenth of the time.
+        self._kept = [event.ts for event in trace.trace_events[::1000]]
+        return _recording(trace, not EVENTS.isdisjoint(needed))
 
 
 def _recording(trace: _Trace, with_events: bool) -> glaunch.Recording:
@@ -79,11 +75,7 @@ def _recording(trace: _Trace, with_events: bool) -> glaunch.Recording:
     base_us = trace.base_time_nanoseconds / 1000
     # Where a rank is in one group only, that is the group of each operation that does not say.
     context = kineto_ops.Context(steps, base_us, groups[0][0] if len(groups) == 1 else None)
-    kernels = [
-        (event, launch)
-        for event, launch, _, _ in launched
-        if kinds.device_kind(event.name) == "communication"
-    ]
+    kernels = [(one.event, one.launch) for one in launched if one.kind == "communication"]
     ops = [*kineto_ops.device_ops(kernels, noted, context, groups), *kineto_ops.gloo_ops(noted, context)]
     # HTA counts all that ran in a trace of one step, and so does the recipe `breakdown`.
     spans = (
@@ -124,7 +116,7 @@ def _recording(trace: _Trace, with_events: bool) -> glaunch.Recording:
 def _sorted(events: list[Event]) -> _Sorted:
     by_category: dict[str, list[Event]] = defaultdict(list)
     for event in events:
-        if event.ph == "X":
+        if event.dur != NO_DURATION:
             by_category[event.cat].append(event)
     found = _Sorted([], [], [], by_category.pop(kinds.DEVICE_ANNOTATION, []), "CPU")
     unknown = []
@@ -147,11 +139,12 @@ def _sorted(events: list[Event]) -> _Sorted:
     return found._replace(on_device=on_device, processor=", ".join(unknown))
 
 
-class _Launched(NamedTuple):
+class _Launched(msgspec.Struct, gc=False):
     event: Event
     launch: Event
     """The event itself, if the trace lacks its launch."""
     link: Link
+    kind: str
     step: int | None
 
 
@@ -164,7 +157,7 @@ def _launched(events: list[Event], launches: dict[int | None, Event], steps: Ste
         step = steps.at((launch := launches.get(link.correlation, event)).ts)
         is_early = launch is event and (link.correlation or lowest) < lowest
         if step is not None or not steps.rows:
-            yield _Launched(event, launch, link, None if is_early else step)
+            yield _Launched(event, launch, link, kinds.device_kind(event.name), None if is_early else step)
 
 
 def _whole(value: object) -> int | None:
@@ -189,8 +182,8 @@ _ACTIVITIES = {"compute": "compute", "communication": "communication", "copy": "
 
 
 def _device_spans(launched: list[_Launched]) -> Iterator[Span]:
-    for event, _, _, step in launched:
-        yield step, _ACTIVITIES[kinds.device_kind(event.name)], event.ts, event.ts + event.dur
+    for one in launched:
+        yield one.step, _ACTIVITIES[one.kind], one.event.ts, one.event.ts + one.event.dur
 
 
 def _cpu_spans(events: list[Event], steps: Steps) -> Iterator[Span]:

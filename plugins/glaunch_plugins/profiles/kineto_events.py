@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 import msgspec
 
 T = TypeVar("T")
+NO_DURATION = float("-inf")
+"""Of flows, instants and metadata."""
 
 
 class Event(msgspec.Struct, gc=False):
-    ph: str = ""
     cat: str = ""
     name: str = ""
     ts: float = 0.0
-    dur: float = 0.0
+    dur: float = NO_DURATION
     pid: int | str | None = None
     tid: int | str | None = None
     args: msgspec.Raw = msgspec.Raw(b"{}")

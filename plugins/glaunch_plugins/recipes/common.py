@@ -1,6 +1,7 @@
 """Expressions and words that several recipes use."""
 
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 
 import polars as pl
 from polars import col
@@ -20,6 +21,7 @@ IS_KERNEL = col("kind").is_in(["compute", "communication", "copy"])
 REPEATED = 0.75
 """The part of the steps in which a fault must show."""
 FEWEST_STEPS = 3
+_ROWS_AT_ONCE = 100_000
 
 
 class PartOf(glaunch.Recipe):
@@ -29,6 +31,13 @@ class PartOf(glaunch.Recipe):
 
     def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
         return glaunch.RecipeResult()
+
+
+def rank_batches(frame: pl.DataFrame) -> list[pl.DataFrame]:
+    """Slices of whole ranks, at least one. Grouping by texts takes several times the memory of the rows."""
+    frame = frame if frame["rank"].is_sorted() else frame.sort("rank", maintain_order=True)
+    starts = frame["rank"].search_sorted(frame["rank"].gather_every(_ROWS_AT_ONCE), side="left")
+    return [frame[start:end] for start, end in pairwise([*sorted({0, *starts}), frame.height])]
 
 
 def gb_per_s(size: pl.Expr, time: pl.Expr) -> pl.Expr:

@@ -4,7 +4,7 @@ import polars as pl
 from polars import col
 
 import glaunch
-from glaunch_plugins.recipes.common import BASICS, PartOf, Tables, gb_per_s, total
+from glaunch_plugins.recipes.common import BASICS, PartOf, Tables, gb_per_s, rank_batches, total
 
 _TIMES = ("duration_us", "transit_us", "wait_us", "sync_us", "idle_us")
 _SUMMED_BY = ("step", "rank", "group")
@@ -28,18 +28,23 @@ class CommunicationTime(glaunch.Recipe):
             )
             .select(*_SUMMED_BY, "name", "kind", "bytes", "peer", "start_us", *_TIMES)
         )
-        sums = ops.group_by(_SUMMED_BY, maintain_order=True).agg(map(total, _TIMES))
+        sums = pl.concat(
+            some.group_by(_SUMMED_BY, maintain_order=True).agg(map(total, _TIMES))
+            for some in rank_batches(ops)
+        )
         transfers = (
             profile.transfers if profile.transfers.height else _whole_transfers(ops, profile.transfers)
+        )
+        moved = pl.concat(
+            _summed_transfers(some, has_packets=profile.transfers.height > 0)
+            for some in rank_batches(transfers)
         )
         return glaunch.RecipeResult(
             tables={
                 "communication_time": _with_ratios(ops),
                 "communication_time_sum": _with_ratios(sums),
                 "bandwidth": _with_bandwidth(transfers),
-                "bandwidth_sum": _with_bandwidth(
-                    _summed_transfers(transfers, has_packets=profile.transfers.height > 0)
-                ),
+                "bandwidth_sum": _with_bandwidth(moved.sort(*_SUMMED_BY, "transport", "packet_bytes")),
             }
         )
 
@@ -82,4 +87,4 @@ def _summed_transfers(transfers: pl.DataFrame, has_packets: bool) -> pl.DataFram
         .group_by(*keys, "packet_bytes")
         .agg(total("packets"), total("packets_us"))
     )
-    return moved.join(packets, on=keys, how="left", nulls_equal=True).sort(*keys, "packet_bytes")
+    return moved.join(packets, on=keys, how="left", nulls_equal=True)

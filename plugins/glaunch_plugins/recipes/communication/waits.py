@@ -7,7 +7,7 @@ import polars as pl
 from polars import col
 
 import glaunch
-from glaunch_plugins.recipes.common import Tables, gb_per_s, total
+from glaunch_plugins.recipes.common import Tables, gb_per_s, rank_batches, total
 
 # In the others some ranks may leave early.
 _ENDING_TOGETHER = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
@@ -68,16 +68,18 @@ def _matched(ops: pl.DataFrame, profile: glaunch.Profile) -> tuple[pl.DataFrame,
         orient="row",
     )
     # Without a group, calls of the same size on all ranks are compared as if in one, even if some ranks know theirs.
-    series = ["group", "step", "name", "shape"]
+    group, name = (col(text).cast(pl.Categorical).to_physical() for text in ("group", "name"))
+    series = [group, col("step"), name, col("shape")]
+    own = col("series").cast(pl.Int64) * (1 << 31) + col("rank")
     candidates = (
         ops.filter(col("kind").is_in(_ENDING_TOGETHER), col("duration_us").is_not_null())
-        .with_columns(group=pl.when(col("group").is_not_null().all().over("step", "name")).then(col("group")))
+        .with_columns(group=pl.when(col("group").is_not_null().all().over("step", name)).then(col("group")))
         .with_columns(
             shape=pl.when(col("group").is_null() & (col("kind") != "all_to_all")).then(col("bytes"))
         )
         .join(sizes, on="group", how="left", maintain_order="left")
         .with_columns(col("expected").fill_null(len(present)), series=col("op").first().over(series))
-        .with_columns(nth=pl.coalesce("seq", col("op").cum_count().over("series", "rank")))
+        .with_columns(nth=pl.coalesce("seq", own.rank("ordinal") - own.rank("min")))
         .with_columns(collective=col("op").first().over("series", "nth"))
         .with_columns(is_whole=pl.len().over("collective") == col("expected"))
     )
@@ -86,8 +88,8 @@ def _matched(ops: pl.DataFrame, profile: glaunch.Profile) -> tuple[pl.DataFrame,
     candidates = candidates.with_columns(is_sound=is_sound)
     uneven = candidates.filter(~col("is_sound"), col("group").is_not_null()).select("group", "kind").unique()
     skipped = [
-        (f"waits of some {kind} calls in group {group}", "its ranks have different numbers of them")
-        for group, kind in uneven.sort("group", "kind").head(_MOST_COMPLAINTS).iter_rows()
+        (f"waits of some {kind} calls in group {label}", "its ranks have different numbers of them")
+        for label, kind in uneven.sort("group", "kind").head(_MOST_COMPLAINTS).iter_rows()
     ]
     sound = candidates.filter(col("is_sound"), col("expected") > 1)
     durations = col("duration_us")
@@ -153,8 +155,13 @@ def _with_measured_bandwidth(costliest: pl.DataFrame, profile: glaunch.Profile) 
     """Where sizes are unknown, the bytes that went over the links still give a bus bandwidth."""
     if profile.transfers.is_empty() or costliest["bytes"].count():
         return costliest
-    moved = profile.transfers.filter(col("transport") != "SDMA").unique(["rank", "step", "name", "transport"])
-    by_name = moved.group_by("group", "name").agg(col("bytes", "transit_us").sum())
+    by_name = pl.concat(
+        some.filter(col("transport") != "SDMA")
+        .unique(["rank", "step", "name", "transport"])
+        .group_by("group", "name")
+        .agg(col("bytes", "transit_us").sum())
+        for some in rank_batches(profile.transfers)
+    )
     kinds = by_name.join(profile.ops.select("name", "kind").unique("name"), on="name")
     measured = kinds.group_by("group", "kind").agg(
         measured=gb_per_s(col("bytes").sum(), col("transit_us").sum())

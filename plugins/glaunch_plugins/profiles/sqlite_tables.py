@@ -1,0 +1,54 @@
+"""Queries on an SQLite file, with their results as polars tables. No row passes through Python."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote
+
+import adbc_driver_sqlite
+import polars as pl
+from adbc_driver_manager import AdbcConnection, AdbcStatement, Error
+
+_LEAST_ROW_BYTES, _MOST_ROWS = 16, 1 << 27
+
+
+class Database:
+    def __init__(self, connection: AdbcConnection, size: int) -> None:
+        self._connection = connection
+        # All rows in one batch: the driver takes a column's type from the first, which could hold only nulls.
+        rows = min(size // _LEAST_ROW_BYTES + 1, _MOST_ROWS)
+        self._options = {adbc_driver_sqlite.StatementOptions.BATCH_ROWS.value: str(rows)}
+        self.tables = {name for (name,) in self.rows("SELECT name FROM sqlite_master WHERE type = 'table'")}
+        """Without the views, which could run for ever."""
+
+    def table(self, names: str, query: str) -> pl.DataFrame:
+        """`names` are those of its columns, separated by spaces."""
+        columns = ", ".join(f'"{name}"' for name in names.split())
+        return self._fetch(f"WITH found({columns}) AS ({query}) SELECT * FROM found")
+
+    def rows(self, query: str) -> list[tuple[Any, ...]]:
+        return self._fetch(query).rows()
+
+    def _fetch(self, query: str) -> pl.DataFrame:
+        with AdbcStatement(self._connection) as statement:
+            statement.set_options(**self._options)
+            statement.set_sql_query(query)
+            found = pl.DataFrame(statement.execute_query()[0])
+        for column in found:
+            if column.dtype == pl.String:
+                column.cast(pl.Binary).cast(pl.String)  # Only this checks that it is UTF-8.
+        return found
+
+
+@contextmanager
+def opened(path: str) -> Iterator[Database]:
+    """`immutable` keeps SQLite from making journal files beside it. Problems raise `ValueError`."""
+    address = f"file:{quote(os.fsencode(os.path.abspath(path)))}?mode=ro&immutable=1"
+    try:
+        with adbc_driver_sqlite.connect(address) as file, AdbcConnection(file) as connection:
+            yield Database(connection, os.path.getsize(path))
+    except (Error, pl.exceptions.PolarsError) as error:
+        raise ValueError(
+            f"the database is damaged: {str(error).splitlines()[0].rpartition(': ')[2]}"
+        ) from None
