@@ -1,6 +1,6 @@
 """Expressions and words that several recipes use."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
 import polars as pl
@@ -72,10 +72,20 @@ def durations(events: pl.DataFrame, *keys: str, **more_keys: pl.Expr) -> pl.Data
     return events.group_by("rank", *keys, maintain_order=False, **more_keys).agg("duration_us")
 
 
+def aggregated(
+    listed: pl.DataFrame, keys: Sequence[str], *measures: pl.Expr, **named: pl.Expr
+) -> pl.DataFrame:
+    """Of `durations`. A number stands for the keys meanwhile, since a kernel's name can take a kilobyte."""
+    numbered = listed.with_row_index("key").with_columns(col("key").first().over(keys))
+    found = (
+        numbered.select("key", "duration_us").explode("duration_us").group_by("key").agg(*measures, **named)
+    )
+    return listed.select(keys)[found["key"]].hstack(found.drop("key"))
+
+
 def summarized(listed: pl.DataFrame, *keys: str) -> pl.DataFrame:
     """The statistics of `durations`, the largest sum first."""
-    each = listed.select(*keys, "duration_us").explode("duration_us")
-    return each.group_by(keys).agg(statistics("duration_us")).sort(-col("sum_us"), *keys)
+    return aggregated(listed, keys, *statistics("duration_us")).sort(-col("sum_us"), *keys)
 
 
 def in_nanoseconds() -> list[pl.Expr]:

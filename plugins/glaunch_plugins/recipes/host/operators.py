@@ -4,7 +4,7 @@ import polars as pl
 from polars import col
 
 import glaunch
-from glaunch_plugins.recipes.common import Tables, durations, nanoseconds
+from glaunch_plugins.recipes.common import Tables, aggregated, durations, nanoseconds
 
 
 class OperatorBreakdown(glaunch.Recipe):
@@ -45,11 +45,11 @@ class RuntimeCalls(glaunch.Recipe):
     def run(self, profile: glaunch.Profile, tables: Tables) -> glaunch.RecipeResult:
         if "listed" not in tables:
             return glaunch.RecipeResult()
-        calls = (
-            tables["listed"].explode("duration_us").select("rank", "name", ns=nanoseconds(col("duration_us")))
-        )
-        ns = col("ns")
-        ranks = calls.group_by("rank", "name").agg(
+        calls = tables["listed"].with_columns(col("duration_us").list.eval(nanoseconds(pl.element())))
+        ns = col("duration_us")
+        ranks = aggregated(
+            calls,
+            ("rank", "name"),
             totalTimeNs=ns.sum(),
             totalCount=pl.len().cast(pl.Int64),
             averageNs=ns.mean(),
