@@ -69,6 +69,11 @@ class KubernetesProvider(glaunch.ContainerProvider):
             context, _, namespace = (
                 Kubectl(place).run("config", "view", "--minify", fields).stdout.partition("\n")
             )
+            if not (settings.context or context or "KUBERNETES_SERVICE_HOST" in os.environ):
+                # kubectl would send the code and the secrets to whoever listens on localhost:8080.
+                raise glaunch.GlaunchError(
+                    "kubectl has no current context. Check KUBECONFIG, or name one with --set k8s.context=NAME."
+                )
             place = {"context": settings.context or context or None}
             place["namespace"] = settings.namespace or namespace or (context and "default") or None
         files = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")

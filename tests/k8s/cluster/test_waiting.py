@@ -63,6 +63,13 @@ def test_an_expired_login_is_one_message(project, namespace):
     assert result.is_one_message(125, "Log in to the cluster again")
 
 
+def test_with_no_context_nothing_is_sent_to_kubectls_default_server(project):
+    project.wrap_kubectl("create", "sys.exit(1)")
+    result = project.run(project.script(), env={"KUBECONFIG": project.write("empty.yaml")})
+    assert result.is_one_message(125, "no current context", "KUBECONFIG")
+    assert not (project.base / "calls").exists()
+
+
 def test_a_job_over_quota_waits_unless_it_could_never_fit(project, namespace):
     namespace.create("v1", "ResourceQuota", "gpus", spec={"hard": {"requests.nvidia.com/gpu": "4"}})
     namespace.kubectl("wait", "--for=jsonpath={.status.used}", "quota/gpus")
