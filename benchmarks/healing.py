@@ -15,10 +15,11 @@ import subprocess
 import sysconfig
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 
 import psutil
@@ -72,7 +73,7 @@ class Cluster:
     """Nodes on this machine, in a folder of their own."""
 
     def __init__(self, bench: Bench, name: str) -> None:
-        shutil.rmtree(folder := bench.folder / "job", ignore_errors=True)
+        shutil.rmtree(folder := bench.folder / f"job-{name}", ignore_errors=True)
         folder.mkdir()
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
@@ -164,7 +165,7 @@ def warm(bench: Bench, name: str) -> Iterator[Cluster]:
         cluster.close()
 
 
-def each_launcher(title: str, measure: Callable[[str], str]) -> None:
+def each_launcher(title: str, measure: Callable[[str], str], *, at_once: int = 1) -> None:
     def or_failure(name: str) -> str:
         try:
             return measure(name)
@@ -173,7 +174,8 @@ def each_launcher(title: str, measure: Callable[[str], str]) -> None:
 
     names = ["glaunch", "torchrun", *["ft_launcher"] * FT_LAUNCHER.exists()]
     print_header("", *names)
-    print_row(title, *map(or_failure, names))
+    with ThreadPoolExecutor(at_once) as pool:
+        print_row(title, *pool.map(or_failure, names))
 
 
 def death(bench: Bench) -> None:
@@ -196,8 +198,11 @@ def goodput(bench: Bench) -> None:
         kind for _ in range(seconds // BETWEEN_FAULTS // 4) for kind in ("crash", "hang", "dead", "slow")
     ]
     random.Random(7).shuffle(kinds)
+    turns = count()
 
     def measure(name: str) -> str:
+        # The steps only sleep, so the jobs can share the machine if their faults come at different times.
+        time.sleep(next(turns) * (BETWEEN_FAULTS + 3))
         with warm(bench, name) as cluster:
             before, began = cluster.steps(), time.time()
             pace = statistics.median(after[0] - one[0] for one, after in pairwise(before))
@@ -212,7 +217,7 @@ def goodput(bench: Bench) -> None:
             kept, spent = (cluster.steps()[-1][1] - before[-1][1]) * pace, time.time() - began
             return f"{kept / spent:.0%}, {spent - kept:.0f} s lost"
 
-    each_launcher(f"Goodput over {len(kinds) * BETWEEN_FAULTS} s", measure)
+    each_launcher(f"Goodput over {len(kinds) * BETWEEN_FAULTS} s", measure, at_once=3)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`--spares`, eviction and health checks, with nodes that are started by hand."""
 
+import json
 from contextlib import closing
 
 import pytest
@@ -222,3 +223,29 @@ def test_a_partition_never_leaves_two_nodes_with_one_rank(project, five):
     )
     assert [result.code for result in finish(project, nodes)] == [0] * 5
     assert not project.has("split")
+
+
+def history(*faults, nodes=4):
+    """The seats after each fault, and the kinds of what was told."""
+    seating, told = Seating(1, [0, 1], {}, {}, []), []
+    for fault in faults:
+        seating = Seating.from_json(json.loads(json.dumps(reseated(seating, fault, range(nodes), {}))))
+        told.append((seating.seats, *(kind for kind, *_ in seating.story)))
+    return told
+
+
+def test_the_same_error_long_after_an_eviction_is_another_nodes_fault():
+    soon, late = Fault(1, "exception", "same", 20), Fault(0, "exception", "same", 86_400)
+    assert history(soon, soon, soon)[-1] == ([0, 2], "return")
+    assert history(soon, soon, late, late._replace(after=20))[2:] == [([0, 2],), ([3, 2], "evict")]
+
+
+def test_slowness_follows_a_rank_only_at_once_or_onto_a_third_node():
+    at_once, later = (Fault(1, "slow", "slow in seat 1", after) for after in (0, 600))
+    assert history(later, at_once) == [([0, 2], "evict"), ([0, 2], "return")]
+    assert history(later, later, later) == [([0, 2], "evict"), ([0, 3], "evict"), ([0, 3], "return")]
+
+
+def test_with_no_free_spare_a_slow_node_changes_places_with_one_that_was_slow_before():
+    later = Fault(1, "slow", "slow in seat 1", 600)
+    assert history(later, None, later, nodes=3) == [([0, 2], "evict"), ([0, 2],), ([0, 1], "evict")]

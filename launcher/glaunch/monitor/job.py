@@ -11,7 +11,7 @@ from glaunch.analysis.wording import urgency
 from glaunch.monitor.history import History
 from glaunch.monitor.memory_growth import MemoryWatch
 from glaunch.monitor.steps import WARM_UP, PeriodCutter, Step
-from glaunch.monitor.verdict import Verdict
+from glaunch.monitor.verdict import LastingLoss, Verdict
 from glaunch.runs import storage
 from glaunch.runs.measurements import GOODPUT, HISTORY, LATEST, READINGS, stored_document
 
@@ -104,11 +104,11 @@ class JobMonitor:
         furthest = max(stepping, key=lambda rank: rank.row["step"], default=None)
         return (furthest.row["step"], 1 / max(furthest.rates)) if furthest else None
 
-    def rank_worth_a_restart(self) -> tuple[int, float] | None:
-        """A slow rank that has already cost more than a restart would, with the seconds that it has cost."""
+    def rank_worth_a_restart(self) -> LastingLoss | None:
+        """A slow rank that has already cost more than a restart would."""
         restart_us = max(self._spent["startup_us"], _LEAST_RESTART_US)
         found = self._verdict.lasting_loss()
-        return (found[0], found[1] / 1e6) if found and found[1] >= restart_us else None
+        return found if found and found.seconds * 1e6 >= restart_us else None
 
     def findings(self, *, only_sure: bool = False) -> list[dict[str, Any]]:
         """The costliest first."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from glaunch.analysis.api import Finding
 from glaunch.analysis.wording import Site, finding, loss_text, named, short_time
@@ -52,6 +52,14 @@ class _Evidence:
         self.sites[seen.cause] = dict(sites.most_common(_MOST_SITES))
 
 
+class LastingLoss(NamedTuple):
+    rank: int
+    seconds: float
+    """What it has cost without a break."""
+    after: float
+    """The seconds of this attempt's steps before that."""
+
+
 class Verdict:
     def __init__(self) -> None:
         self.pauses = Pauses()
@@ -60,12 +68,13 @@ class Verdict:
         self._evidence: dict[tuple[str, int | None], _Evidence] = {}
         self._slowdown = SlowdownWatch()
         self._is_lockstep = True
+        self._time_before_attempt = 0.0
         self._ranks: Collection[int] = ()
 
     def begin_attempt(self) -> None:
         for evidence in self._evidence.values():
             evidence.stretch = 0  # The rank may be on another node now.
-        self._slowdown = SlowdownWatch()
+        self._slowdown, self._time_before_attempt = SlowdownWatch(), self.time
 
     def add(
         self, period: Period, with_devices: Collection[int], devices: Mapping[int, Mapping[str, Any]]
@@ -120,14 +129,19 @@ class Verdict:
                 groups.setdefault((kind, evidence.cause, site and site[2]), []).append((kind, evidence))
         return [*map(self._of_ordinary_steps, groups.values()), *self._of_long_steps(sure_at)]
 
-    def lasting_loss(self) -> tuple[int, float] | None:
-        """The rank that holds the others up right now, and the microseconds that it has cost without a break."""
+    def lasting_loss(self) -> LastingLoss | None:
+        """Of the rank that holds the others up right now."""
+        in_attempt = self.time - self._time_before_attempt
         losses = [
-            (rank, evidence.stretch * evidence.lost / evidence.time)
+            LastingLoss(
+                rank,
+                evidence.stretch * evidence.lost / evidence.time / 1e6,
+                (in_attempt - evidence.stretch) / 1e6,
+            )
             for (kind, rank), evidence in self._evidence.items()
             if kind == "slow_rank" and rank is not None and evidence.stretch and evidence.periods > 1
         ]
-        return max(losses, key=lambda pair: pair[1], default=None)
+        return max(losses, key=lambda loss: loss.seconds, default=None)
 
     def _may_be_drift(self, kind: str, evidence: _Evidence) -> bool:
         if kind != "slow_rank":

@@ -60,6 +60,8 @@ class Decision(NamedTuple):
     delay: float = 0
     slow_node: int | None = None
     """The node rank that is to be evicted for its slowness."""
+    slow_after: float = 0
+    """For how many seconds of steps it had kept pace."""
 
 
 Decide = Callable[[Sequence[Report]], Decision]
@@ -123,8 +125,11 @@ class Rendezvous:
     def share_modules(self, modules: Sequence[str]) -> None:
         """For spares to warm up with."""
 
-    def evict(self, rank: int, why: str) -> None:
-        """On the first node: restart without that slow rank's node, if a spare can take its place."""
+    def evict(self, rank: int, why: str, after: float) -> None:
+        """On the first node: restart without that slow rank's node, if a spare can take its place.
+
+        `after` is as `Decision.slow_after`.
+        """
 
     def gather_snapshots(self, done: Callable[[Snapshots], None], may_wake: bool = False) -> None:
         """Gather the snapshots of all the job's workers."""

@@ -138,9 +138,8 @@ class Monitoring:
                     self._announce(self._job.findings(only_sure=True))
                     self._look_for_request()
                     if self.evicts_slow_nodes and (slow := self._job.rank_worth_a_restart()):
-                        self._rendezvous.evict(
-                            slow[0], f"rank {slow[0]} has held the others up for {slow[1]:.0f} s."
-                        )
+                        why = f"rank {slow.rank} has held the others up for {slow.seconds:.0f} s."
+                        self._rendezvous.evict(slow.rank, why, slow.after)
 
     def _current_pause(self) -> float:
         """Quick steps leave the least CPU time to spare, and their probes report half as often."""

@@ -101,11 +101,11 @@ class Election:
 
     @property
     def has_spare(self) -> bool:
-        """Known on the node in seat 0, which the spares keep calling."""
+        """For a slow node. Known on the node in seat 0, which the spares keep calling."""
         recent = time.monotonic() - 3 * _BETWEEN_LOOKS
+        unfit = [node for node, entry in self.seating.evicted.items() if not entry.was_slow]
         return any(
-            at > recent and node not in (*self.seating.seats, *self.seating.evicted)
-            for node, at in self._fit_at.items()
+            at > recent and node not in (*self.seating.seats, *unfit) for node, at in self._fit_at.items()
         )
 
     def greet_first_node(self) -> None:

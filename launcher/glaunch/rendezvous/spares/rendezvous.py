@@ -1,5 +1,6 @@
 """The rendezvous of a job with spares: an election, and then a static meeting of the seated nodes."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 from glaunch import messages
@@ -41,7 +42,8 @@ class WithSpares(Delegating):
         self._election.failed_pairs = self._pairs.failed
         self._is_unexplained = False
         self._seating = self._election.seating
-        self._slow: tuple[int, str] | None = None
+        self._slow: tuple[int, str, float] | None = None
+        self._met_at = 0.0
         self._ending: Decision | None = None
         self._cancel: Callable[[], object] = lambda: None
 
@@ -78,12 +80,11 @@ class WithSpares(Delegating):
     def share_modules(self, modules: Sequence[str]) -> None:
         self._election.modules = list(modules)
 
-    def evict(self, rank: int, why: str) -> None:
+    def evict(self, rank: int, why: str, after: float) -> None:
         seating, seat = self._seating, rank // self._params.workers
         is_worth_it = self._election.has_spare and _slowness(seat) not in seating.of_the_program
-        is_on_trial = any(entry.signature == _slowness(seat) for entry in seating.evicted.values())
-        if self._group and not self.abort_reason and (is_worth_it or is_on_trial):
-            self._slow = seat, why
+        if self._group and not self.abort_reason and is_worth_it:
+            self._slow = seat, why, after
             self._group.request_abort("a node is slow")
 
     def agree(self, report: Report, decide: Decide) -> Decision:
@@ -91,7 +92,7 @@ class WithSpares(Delegating):
             decision = decide(reports)
             if self._slow and decision.should_restart and not decision.cause:
                 text = f"{self._slow[1]}\n  Restarting without its node (--evict-slow)."
-                decision = decision._replace(text=text, slow_node=self._slow[0])
+                decision = decision._replace(text=text, slow_node=self._slow[0], slow_after=self._slow[2])
             # The nodes meet anew each time, since their health is checked each time.
             return decision._replace(absent=decision.absent or ()) if decision.should_restart else decision
 
@@ -133,6 +134,7 @@ class WithSpares(Delegating):
             StaticClient(params, self._loop) if seat else StaticServer(params, self._loop, holds_port=False)
         )
         rdzv = self._meet_group(self._group)
+        self._met_at = time.monotonic()
         self._environment = {**rendezvous_variables(rdzv, self._environment), **self._environment}
         if not seat:
             self._greet()
@@ -150,14 +152,14 @@ class WithSpares(Delegating):
 
     def _fault(self, decision: Decision) -> Fault | None:
         if decision.slow_node is not None:
-            return Fault(decision.slow_node, "slow", _slowness(decision.slow_node))
+            return Fault(decision.slow_node, "slow", _slowness(decision.slow_node), decision.slow_after)
         cause = decision.cause or {}
         seats = {rank // self._params.workers for rank in cause.get("ranks", ())}
         if len(seats) != 1 or decision.absent or cause["kind"] == "connection":
             return None
         error = (cause["exception"] or {}).get("type")
         looks = (cause["kind"], error, cause["signal"], cause["exit_code"], cause["function"], cause["line"])
-        return Fault(seats.pop(), cause["kind"], " ".join(map(str, looks)))
+        return Fault(seats.pop(), cause["kind"], " ".join(map(str, looks)), time.monotonic() - self._met_at)
 
 
 def _slowness(seat: int) -> str:

@@ -3,7 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-_STRIKES = 2
+_STRIKES, _SLOW_TURNS = 2, 3
+_SLOW_AT_ONCE = 4.0
+_OVER = -1.0
 _MEASURED = {"slow": "it has been slow for long", "link": "an all-reduce with its neighbours failed"}
 
 
@@ -26,12 +28,20 @@ class Fault(NamedTuple):
     kind: str
     signature: str
     """The same for faults that look alike."""
+    after: float = 0
+    """For how many seconds the attempt had run well."""
 
 
 class Eviction(NamedTuple):
     why: str
     signature: str | None
     """Of the faults, unless the node is surely to blame. If they go on without it, they were the program's."""
+    trial: float = _OVER
+    """An attempt that runs well for longer than these seconds shows that the faults have gone with the node."""
+
+    @property
+    def was_slow(self) -> bool:
+        return self.why == _MEASURED["slow"]
 
 
 class Seating(NamedTuple):
@@ -50,6 +60,8 @@ class Seating(NamedTuple):
     story: tuple[tuple[str, str, list[str]], ...] = ()
     """The kind, the text and the machines of each change from the seating before."""
     is_chosen: bool = False
+    slow_turns: tuple[int, int] | None = None
+    """The seat whose slowness has ended the last attempts, and how many in a row."""
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Seating":
@@ -72,7 +84,10 @@ def reseated(
     last: Seating, fault: Fault | None, healthy: Collection[int], unfit: Mapping[int, str]
 ) -> Seating | None:
     """`None` if there are too few nodes. `unfit` has why each of the others cannot take part."""
-    seating = last._replace(story=())
+    seating = last._replace(story=(), slow_turns=None)
+    if fault and fault.kind == "slow":
+        seat, turns = last.slow_turns or (fault.seat, 0)
+        seating = seating._replace(slow_turns=(fault.seat, turns + 1 if seat == fault.seat else 1))
     if fault:
         seating = _with_evidence(seating, fault)
     free = [node for node in sorted(healthy) if node not in last.seats and node not in seating.evicted]
@@ -83,12 +98,18 @@ def reseated(
     for seat, node in sorted(enumerate(last.seats), key=lambda pair: pair[1] in doubted):
         if node in healthy and node not in evicted:
             continue
+        candidates = free or reserve
         if node in doubted and not free:
-            del evicted[node]
-            continue
-        if not (free or reserve):
+            # Slowness passes, so the node that has been out for it longest is worth another try.
+            rested = [other for other in evicted if other in reserve and evicted[other].was_slow]
+            if not (candidates := rested[:1] if evicted[node].was_slow else []):
+                del evicted[node]
+                continue
+            reserve.remove(candidates[0])
+            evicted[node] = evicted[node]._replace(trial=_OVER)
+        if not candidates:
             return None
-        seats[seat] = spare = (free or reserve).pop(0)
+        seats[seat] = spare = candidates.pop(0)
         evicted.pop(spare, None)
         why = evicted[node].why if node in evicted else unfit[node]
         text = f"{seating.name(spare)} takes node rank {seat} from {seating.name(node)}: {why}."
@@ -100,7 +121,14 @@ def _with_evidence(seating: Seating, fault: Fault) -> Seating:
     node = seating.seats[fault.seat]
     if fault.kind == "device_hardware":
         return seating._replace(evicted={**seating.evicted, node: Eviction("its device is faulty", None)})
-    if cleared := [other for other, entry in seating.evicted.items() if entry.signature == fault.signature]:
+    evicted = {
+        other: entry if fault.after <= entry.trial else entry._replace(trial=_OVER)
+        for other, entry in seating.evicted.items()
+    }
+    seating = seating._replace(evicted=evicted)
+    alike = [other for other, entry in evicted.items() if entry.signature == fault.signature]
+    is_stuck = bool(seating.slow_turns and seating.slow_turns[1] >= _SLOW_TURNS)
+    if cleared := [other for other in alike if is_stuck or evicted[other].trial != _OVER]:
         names = ", ".join(map(seating.name, cleared))
         text = f"the fault goes on without {names}, so it is the program's. That node is a spare again."
         return seating._replace(
@@ -115,4 +143,6 @@ def _with_evidence(seating: Seating, fault: Fault) -> Seating:
     if strikes < _STRIKES and fault.kind not in _MEASURED:
         return seating._replace(suspect=(node, strikes))
     why = _MEASURED.get(fault.kind, f"the last {strikes} faults were there")
-    return seating._replace(evicted={**seating.evicted, node: Eviction(why, fault.signature)}, suspect=None)
+    # A script that resumes from a checkpoint meets its own fault again about as soon.
+    trial = _SLOW_AT_ONCE if fault.kind == "slow" else 3 * fault.after + 60
+    return seating._replace(evicted={**evicted, node: Eviction(why, fault.signature, trial)}, suspect=None)
