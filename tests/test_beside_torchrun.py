@@ -99,6 +99,7 @@ def workers_view(project, launcher, commands, env, ignore=()):
         ("sub.probe", {"PET_MODULE": "1", "PET_STANDALONE": "0", "RANK": "7", "PYTHON_EXEC": sys.executable}),
     ],
 )
+@pytest.mark.slow
 def test_workers_see_what_they_see_under_torchrun(project, command, env):
     for name in ("probe.py", "sub/probe.py", "sub/__main__.py"):
         project.write(name, PROBE)

@@ -50,6 +50,7 @@ def python_with_torch(project):
     return str(with_torch / "bin/python")
 
 
+@pytest.mark.slow
 def test_two_pods_train_and_are_profiled(project, cloud, image, uploading):
     uploading(python=python_with_torch(project), poll=0.05)
     project.write("train.py", (ROOT / "examples/train_ddp.py").read_text())
@@ -255,6 +256,7 @@ def test_a_pod_that_cannot_start_says_why(uploading, cli, key, value, code, said
     assert (result.code, said in result.err) == (code, True), result
 
 
+@pytest.mark.slow
 def test_the_verdict_of_a_running_job_comes_through_the_pods_log(project, cloud, image, uploading):
     uploading(python=python_with_torch(project), poll=0.05)
     run = project.run(

@@ -29,6 +29,7 @@ TRAINING = """
 """
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_named_at_the_end_and_again_later(project):
     slow = random.Random(4).randrange(3)
     result = project.run(

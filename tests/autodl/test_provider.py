@@ -51,6 +51,7 @@ def test_a_gloo_job_is_rented_run_fetched_and_released(project, cloud):
     assert list(project.state.glob("autodl/*/glaunch-*")) == []
 
 
+@pytest.mark.slow
 def test_an_old_image_gets_its_requirements_and_a_second_run_finds_it_warm(project, cloud):
     cloud.image_python = project.run(
         "-c", "import sys; print(sys.executable)", program=[find_python("3.8")]

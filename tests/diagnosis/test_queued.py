@@ -57,6 +57,7 @@ THREE = ("--nproc-per-node", 3, "--preload", "torch")
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.slow
 def test_a_slice_of_the_fault_campaign(tmp_path, name):
     assert set(verdicts(JOBS[name], tmp_path)) == {"right"}, (tmp_path / "output").read_text()[-5000:]
 

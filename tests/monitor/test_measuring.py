@@ -122,6 +122,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.slow
 def test_steps_are_counted_as_the_user_would(project, loop):
     code, unit, steps = LOOPS[loop]
     project.write("loop.py", code)
@@ -209,6 +210,7 @@ def test_a_recipe_reads_the_measurements_of_a_run_with_no_profile(project):
     ("is_late", "kind", "ranks"),
     [("RANK == 1", "slow_rank", [1]), ("step % 2 == RANK", "uneven_work", [0, 1])],
 )
+@pytest.mark.slow
 def test_quick_steps_that_are_timed_in_groups_get_their_verdict(project, is_late, kind, ranks):
     loop = f"""
     def decode(batch):

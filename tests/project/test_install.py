@@ -88,6 +88,7 @@ def test_the_wheel(project, built, version):
     assert (plan["workers"][1]["coords"]["tp"], plan["workers"][1]["memory"]) == (1, None)
 
 
+@pytest.mark.slow
 def test_a_newcomers_path(project, built):
     folder = environment_with(built, project.base / "venv", THIS_VERSION, "tools")
     glaunch = {"program": [folder / "glaunch"]}

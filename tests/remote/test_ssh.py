@@ -187,6 +187,7 @@ def test_the_workers_end_with_the_client_its_link_or_their_master(project, clien
         assert fault != "dropped link" or "The job ends without its link" in result.err
 
 
+@pytest.mark.slow
 def test_by_default_a_job_outlives_a_dropped_link_but_not_the_client_that_came_back(project, client):
     process = client.start("--hosts", "nodea", client.waiting_script())
     project.await_ready(1)

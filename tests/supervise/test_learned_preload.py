@@ -35,6 +35,7 @@ def test_a_restart_is_forked_unless_that_is_turned_off(project):
 @pytest.mark.parametrize(
     "code", ["os.environ['SEEN'] = os.environ['TORCHELASTIC_RUN_ID'][:0] + 'x'", "random.random()"]
 )
+@pytest.mark.slow
 def test_a_package_that_cannot_be_shared_is_left_to_the_worker(project, code):
     project.write("site-packages/odd.py", f"import os, random\n{code}")
     assert attempts(project, imports="random.seed(2); import odd; os.environ['SEEN'] = str(random.random())")

@@ -7,6 +7,8 @@ import pytest
 from support.hosts import Hosts, lacking
 from support.project import GLAUNCH, ROOT, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_job_survives_a_dead_a_crashing_and_a_slow_node_with_the_same_weights(project, start_nodes):
     def step():
