@@ -1,5 +1,6 @@
 """Jobs that cannot start, or not yet."""
 
+import re
 import signal
 
 import pytest
@@ -29,11 +30,9 @@ def test_what_cannot_mend_itself_fails_at_once(project, setting, said):
     project.write("secret.yaml", FROM_SECRET)
     project.write("misspelt.yaml", "nodeSelektor: {a: b}")
     result = project.run("--set", f"k8s.{setting}", "--nnodes", 2, project.script())
-    [error] = [
-        line
-        for line in result.err.splitlines()
-        if not line.startswith(("glaunch: the job's", "glaunch: sub"))
-    ]
+    # A look may come while the image is still being pulled.
+    progress = r"glaunch: (the job's files|submitted |Kubernetes job \S+ is (waiting: |running\.))"
+    [error] = [line for line in result.err.splitlines() if not re.match(progress, line)]
     assert (result.code, error.startswith("glaunch: error: "), said in error) == (125, True, True), result
     shown = project.show()
     assert (shown["status"], shown["spared"]) == ("failed", None)
