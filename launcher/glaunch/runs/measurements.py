@@ -40,17 +40,15 @@ def stored_document(folder: str, name: str) -> dict[str, Any] | None:
     return None
 
 
-def _folders(run_folder: str) -> list[str]:
+def _latest_by_folder(run_folder: str) -> dict[str, dict[str, Any]]:
     """The newest last. There are several if rank 0 has moved to another node."""
-    documents = {
-        path: stored_document(path, LATEST) for path in (run_folder, *node_records.folders(run_folder))
-    }
-    order = {path: (own["attempt"] or 0, own["updated"]) for path, own in documents.items() if own}
-    return sorted(order, key=order.__getitem__)
+    folders = (run_folder, *node_records.folders(run_folder))
+    found = [(folder, own) for folder in folders if (own := stored_document(folder, LATEST))]
+    return dict(sorted(found, key=lambda pair: (pair[1]["attempt"] or 0, pair[1]["updated"])))
 
 
 def history(run_folder: str) -> dict[str, Any] | None:
-    parts = list(filter(None, (stored_document(folder, HISTORY) for folder in _folders(run_folder))))
+    parts = list(filter(None, (stored_document(folder, HISTORY) for folder in _latest_by_folder(run_folder))))
     lines: Counter[tuple[Any, ...]] = Counter()
     for *site, time_us in (line for part in parts for line in part["lines"]):
         lines[tuple(site)] += time_us
@@ -61,7 +59,7 @@ def history(run_folder: str) -> dict[str, Any] | None:
 
 def restart_costs(run_folder: str, attempts: Sequence[Mapping[str, Any]]) -> list[int | None]:
     """For each attempt, the microseconds from its last step to the next attempt's first."""
-    stepping = _joined(_folders(run_folder)).get("stepping", {})
+    stepping = _joined(list(_latest_by_folder(run_folder).values())).get("stepping", {})
     first_known = min(map(int, stepping), default=len(attempts))
     costs: list[int | None] = []
     for one, after in pairwise(attempts):
@@ -75,11 +73,12 @@ def restart_costs(run_folder: str, attempts: Sequence[Mapping[str, Any]]) -> lis
 
 def snapshot(run: "Run") -> dict[str, Any]:
     """How the run stands, or how it ended. A rank that has no measurements has nulls."""
-    latest = _joined(folders := _folders(run.folder))
+    by_folder = _latest_by_folder(run.folder)
+    latest = _joined(list(by_folder.values()))
     rows = {row["rank"]: row for row in latest.get("ranks", ())}
     # By this machine's clock, which may not be the node's.
     age = (
-        max(time.time() - os.path.getmtime(f"{folders[-1]}/{LATEST}"), 0)
+        max(time.time() - os.path.getmtime(f"{list(by_folder)[-1]}/{LATEST}"), 0)
         if latest and not run.status.has_ended
         else 0
     )
@@ -99,13 +98,11 @@ def snapshot(run: "Run") -> dict[str, Any]:
     }
 
 
-def _joined(folders: Sequence[str]) -> dict[str, Any]:
+def _joined(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The newest node's `LATEST`, with what the nodes that had rank 0 before it have counted."""
-    *earlier, last = list(filter(None, (stored_document(folder, LATEST) for folder in folders))) or [{}]
-    if not earlier:
-        return last
-    parts = [*earlier, last]
-    first = min(parts, key=lambda part: part["began"])
+    if len(parts) < 2:
+        return parts[0] if parts else {}
+    first, last = min(parts, key=lambda part: part["began"]), parts[-1]
     spent = {key: sum(part["goodput"][key] for part in parts) for key in GOODPUT}
     spent |= {"startup_us": first["goodput"]["startup_us"], "ending_us": last["goodput"]["ending_us"]}
     elapsed = round((last["updated"] - first["began"]) * 1e6)
