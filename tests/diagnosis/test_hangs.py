@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from glaunch.diagnosis.blame import is_finishing
 from support.project import BIN, ROOT, WORKERS_PYTHON, free_port, wait_for
 
 TWO = ("--nproc-per-node", 2)
@@ -93,6 +94,66 @@ def test_a_slow_exit_is_no_hang(project, closed):
         glaunch.heartbeat()
     """)
     assert project.run("--hang-timeout", 1, script).code == 0
+
+
+SLOW_EXIT = """
+    import glaunch
+    class Slow:
+        def __del__(self, sleep=time.sleep, exists=os.path.exists):
+            while not exists("saved"): sleep(0.05)
+    glaunch.heartbeat()
+"""
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_last_save_while_the_others_are_still_exiting_is_no_hang(project, nodes):
+    script = project.script(
+        SLOW_EXIT
+        + """
+    if RANK % 2: slow = Slow()
+    else: time.sleep(3); open("saved", "w").close()
+    """
+    )
+    where = ("--nnodes", nodes, "--master-addr", "127.0.0.1", "--master-port", free_port())
+    started = [
+        project.start(*where, *TWO, "--hang-timeout", 1, "--node-rank", n, script) for n in range(nodes)
+    ]
+    for result in map(project.finish, started):
+        assert (result.code, "hang" in result.err) == (0, False), result
+
+
+def test_a_rank_that_has_raised_is_not_taken_for_done(project):
+    script = project.script(
+        SLOW_EXIT
+        + """
+    if not RANK: linger()
+    slow = Slow(); raise KeyError("first")
+    """
+    )
+    result = project.run(*TWO, "--hang-timeout", 1, script)
+    assert (result.code, project.show()["cause"]["ranks"]) == (1, [1]), result
+
+
+@pytest.mark.parametrize(
+    ("ranks", "expected"),
+    [
+        ([("ended", None), ("ended", None)], True),
+        ([("exiting", 600), ("running", None)], True),
+        ([("exiting", 600), ("exiting", 0.1)], True),
+        ([("ended", None), ("exiting", 59)], True),
+        ([("ended", None), ("exiting", 61)], False),
+        ([("exiting", 61), ("exiting", 61)], False),
+        ([("exiting", 1), ("stopped", None)], False),
+        ([("running", None), ("running", None)], False),
+    ],
+)
+def test_only_the_last_ranks_exit_has_a_deadline(ranks, expected):
+    idle = {"pending": None, "frames": [], "calls": None, "at": None}
+    snapshots = [
+        {"rank": rank, "state": state, "exiting_for": seconds, **idle}
+        for rank, (state, seconds) in enumerate(ranks)
+    ]
+    assert is_finishing(snapshots) is expected
 
 
 def test_start_up_has_its_own_grace_and_output_counts_until_the_first_progress(project):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from glaunch.diagnosis.model import WorkerSnapshot
+from glaunch.diagnosis.model import EXIT_TIMEOUT, WorkerSnapshot
 from glaunch.diagnosis.waits import Call, Culprit, describe, find_culprits
 
 _WAITING_FILES = ("torch/distributed/", "torch/nn/parallel/")
@@ -56,6 +56,14 @@ def is_anyone_waiting(snapshots: Sequence[WorkerSnapshot]) -> bool:
     return any(is_waiting(p) or p["state"] == "stopped" for p in living) or any(
         set(culprit.waiting) & {snapshot["rank"] for snapshot in living} for culprit in _culprits(snapshots)
     )
+
+
+def is_finishing(snapshots: Sequence[WorkerSnapshot]) -> bool:
+    """Once some ranks are done, the rest may go on alone for as long as they like, as for a last checkpoint."""
+    exits = [p["exiting_for"] for p in snapshots if p["state"] != "ended"]
+    is_anyone_done = len(exits) < len(snapshots) or any(exits)
+    are_all_stuck_exiting = bool(exits) and all(seconds and seconds >= EXIT_TIMEOUT for seconds in exits)
+    return is_anyone_done and not (are_all_stuck_exiting or is_anyone_waiting(snapshots))
 
 
 def _may_all_wait_on_devices(snapshots: Sequence[WorkerSnapshot]) -> bool:

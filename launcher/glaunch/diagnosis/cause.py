@@ -204,6 +204,7 @@ def _as_waiting(found: Evidence) -> WorkerSnapshot:
         handling=None,
         calls=calls,
         is_computing=None,
+        exiting_for=None,
     )
 
 

@@ -10,7 +10,7 @@ from glaunch.diagnosis.waits import describe
 from glaunch.messages import escaped
 
 _STATES = {"stopped": "stopped", "unresponsive": "holding the GIL", "exiting": "exiting", "ended": "ended"}
-_PERSONAL = ("rank", "host", "pid", "steps", "calls", "is_computing")
+_PERSONAL = ("rank", "host", "pid", "steps", "calls", "is_computing", "exiting_for")
 _LONGEST = 300
 
 

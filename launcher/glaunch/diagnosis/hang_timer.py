@@ -4,14 +4,13 @@ import time
 from collections.abc import Callable
 
 from glaunch.config.job import Job
+from glaunch.diagnosis.model import EXIT_TIMEOUT
 from glaunch.diagnosis.probes import Probes
 from glaunch.output.relay import Relay
 from glaunch.process.event_loop import EventLoop
 
 _SHORTEST_STARTUP, _STARTUP_FACTOR = 60.0, 5
 _SUSPENDED = 2.0
-# Python can take many seconds to unload large libraries.
-_SHORTEST_EXIT = 60.0
 
 
 class HangTimer:
@@ -51,4 +50,4 @@ class HangTimer:
         # A probe closes before its process is gone, and a driver can take seconds in between.
         living = [probe for probe in known if probe.is_open] or known
         is_finishing = living and all(probe.left_at is not None and not probe.exceptions for probe in living)
-        return max(self._timeout, _SHORTEST_EXIT) if is_finishing else self._timeout
+        return max(self._timeout, EXIT_TIMEOUT) if is_finishing else self._timeout

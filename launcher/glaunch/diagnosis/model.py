@@ -5,6 +5,8 @@ from typing import Any, Literal, TypedDict
 Frames = list[list[Any]]
 """Each is a file, a line and a function. The outermost comes first."""
 State = Literal["running", "stopped", "unresponsive", "exiting", "ended"]
+EXIT_TIMEOUT = 60.0
+"""Python can take many seconds to unload large libraries."""
 
 
 class UsersLine(TypedDict):
@@ -45,6 +47,8 @@ class WorkerSnapshot(TypedDict):
     """As `find_culprits` takes them. With `is_blind`, only the counts are known."""
     is_computing: bool | None
     """Whether it used the CPU while it was looked at."""
+    exiting_for: float | None
+    """Seconds, if it is exiting with no exception."""
 
 
 class Symptoms(TypedDict):

@@ -138,6 +138,7 @@ class SnapshotCollector:
         probe = self._probes.by_rank.get(rank)
         calls = probe.calls if probe and state != "stopped" else None
         handled = (told.get("handling") or [None])[0]
+        left_at = line.left_at if line and state == "exiting" and not line.exceptions else None
         return {
             "rank": rank,
             "host": os.uname().nodename,
@@ -151,6 +152,7 @@ class SnapshotCollector:
             "pending": _first_pending(calls),
             "calls": calls,
             "is_computing": self._is_computing(rank, pid) if pid and state != "stopped" else None,
+            "exiting_for": time.monotonic() - left_at if left_at else None,
             "steps": told.get("steps"),
             "handling": {"type": handled["type"], "message": handled["message"][:200]} if handled else None,
         }

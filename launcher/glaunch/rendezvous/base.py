@@ -167,11 +167,9 @@ class Rendezvous:
         return decide([*self._take_hang(), report])
 
     def _declare_hang(self, snapshots: Snapshots) -> None:
-        from glaunch.diagnosis.blame import is_anyone_waiting
+        from glaunch.diagnosis.blame import is_finishing
 
-        # A rank may go on alone for as long as it likes, as for a last checkpoint.
-        is_finishing = any(p["state"] == "ended" for p in snapshots) and not is_anyone_waiting(snapshots)
-        if self._is_gathering and not (self.abort_reason or is_finishing):
+        if self._is_gathering and not (self.abort_reason or is_finishing(snapshots)):
             self._hang = snapshots
             self._abort_for_hang()
         self._is_gathering = False
