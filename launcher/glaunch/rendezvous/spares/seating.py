@@ -38,10 +38,7 @@ class Eviction(NamedTuple):
     """Of the faults, unless the node is surely to blame. If they go on without it, they were the program's."""
     trial: float = _OVER
     """An attempt that runs well for longer than these seconds shows that the faults have gone with the node."""
-
-    @property
-    def was_slow(self) -> bool:
-        return self.why == _MEASURED["slow"]
+    was_slow: bool = False
 
 
 class Seating(NamedTuple):
@@ -90,26 +87,32 @@ def reseated(
         seating = seating._replace(slow_turns=(fault.seat, turns + 1 if seat == fault.seat else 1))
     if fault:
         seating = _with_evidence(seating, fault)
-    free = [node for node in sorted(healthy) if node not in last.seats and node not in seating.evicted]
     evicted, story, seats = dict(seating.evicted), list(seating.story), list(last.seats)
+    unseated = [node for node in sorted(healthy) if node not in seats]
+    free = [node for node in unseated if node not in evicted]
     # A node that is only under suspicion is better than none.
-    doubted = [node for node in sorted(healthy) if node in evicted and evicted[node].signature]
-    reserve = [node for node in doubted if node not in seats]
+    doubted = {node for node, entry in evicted.items() if node in healthy and entry.signature}
+    reserve = [node for node in unseated if node in doubted]
+    # Seats that would be empty choose first.
     for seat, node in sorted(enumerate(last.seats), key=lambda pair: pair[1] in doubted):
         if node in healthy and node not in evicted:
             continue
-        candidates = free or reserve
-        if node in doubted and not free:
+        if free:
+            spare = free.pop(0)
+        elif node not in doubted:
+            if not reserve:
+                return None
+            spare = reserve.pop(0)
+        elif evicted[node].was_slow and (
+            rested := [n for n in evicted if n in reserve and evicted[n].was_slow]
+        ):
             # Slowness passes, so the node that has been out for it longest is worth another try.
-            rested = [other for other in evicted if other in reserve and evicted[other].was_slow]
-            if not (candidates := rested[:1] if evicted[node].was_slow else []):
-                del evicted[node]
-                continue
-            reserve.remove(candidates[0])
+            reserve.remove(spare := rested[0])
             evicted[node] = evicted[node]._replace(trial=_OVER)
-        if not candidates:
-            return None
-        seats[seat] = spare = candidates.pop(0)
+        else:
+            del evicted[node]
+            continue
+        seats[seat] = spare
         evicted.pop(spare, None)
         why = evicted[node].why if node in evicted else unfit[node]
         text = f"{seating.name(spare)} takes node rank {seat} from {seating.name(node)}: {why}."
@@ -145,4 +148,5 @@ def _with_evidence(seating: Seating, fault: Fault) -> Seating:
     why = _MEASURED.get(fault.kind, f"the last {strikes} faults were there")
     # A script that resumes from a checkpoint meets its own fault again about as soon.
     trial = _SLOW_AT_ONCE if fault.kind == "slow" else 3 * fault.after + 60
-    return seating._replace(evicted={**evicted, node: Eviction(why, fault.signature, trial)}, suspect=None)
+    eviction = Eviction(why, fault.signature, trial, was_slow=fault.kind == "slow")
+    return seating._replace(evicted={**evicted, node: eviction}, suspect=None)
