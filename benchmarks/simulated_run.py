@@ -66,6 +66,7 @@ def simulate(
                     "idle_us": 0,
                     "at": LOOP,
                     "loader": [],
+                    "loader_use": one.get("loader_use", 0),
                     "is_last": False,
                 }
                 monitor.add({**about, **state, "rows": rows[rank]}, now)

@@ -83,6 +83,39 @@ def test_a_fault_is_one_finding(fault):
     assert verdict(step) == [expected]
 
 
+WAITS = {
+    "in each step": lambda rank, step: 60_000 * (rank == 1),
+    "in bursts": lambda rank, step: 400_000 * (rank == 1 and step % 4 == 0),
+    "in rare bursts": lambda rank, step: 1_500_000 * (rank == 1 and step % 24 == 0),
+}
+
+
+@pytest.mark.parametrize("waits", WAITS)
+@pytest.mark.parametrize(("others", "expected"), [(0.97, ("input_bound", ALL)), (0.5, ("slow_rank", [1]))])
+def test_a_rank_that_waits_for_input_is_blamed_only_if_the_others_loaders_rest(waits, others, expected):
+    def step(rank, number):
+        return {"input": WAITS[waits](rank, number), "loader_use": 1 if rank == 1 else others, "site": SITE}
+
+    assert verdict(step) == [(*expected, "input", "decode")]
+
+
+def test_full_loaders_that_deliver_out_of_step_bind_the_whole_job():
+    def step(rank, number):
+        return {"input": 80_000 * (number % 4 == rank), "loader_use": 1, "site": SITE}
+
+    assert verdict(step) == [("input_bound", ALL, "input", "decode")]
+
+
+@pytest.mark.parametrize(
+    ("cpu", "steps", "expected"), [(132_000, 120, None), (132_000, 200, 1), (200_000, 60, 1)]
+)
+def test_a_cpu_that_drifts_is_not_worth_an_eviction(cpu, steps, expected):
+    (monitor := JobMonitor(None, 4, 0)).begin_attempt(0)
+    simulate(monitor, 4, steps, when(lambda rank, step: rank == 1, cpu=cpu))
+    found = monitor.rank_worth_a_restart()
+    assert (found and found.rank) == expected
+
+
 def test_a_leak_comes_before_what_only_costs_time():
     def step(rank, number):
         return FAULTS["a leak"][0](rank, number) | {"input": 60_000 * (rank == 1)}

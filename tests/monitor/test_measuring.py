@@ -51,6 +51,27 @@ def test_a_plain_launch_closes_with_the_rank_the_cause_and_the_line(project, wor
     assert 0 < shown["goodput"]["share"] < 1
 
 
+def test_no_rank_is_blamed_if_all_ranks_loader_workers_are_slow(project):
+    script = project.script(
+        TRAINING
+        + """
+    def decode(batch):
+        time.sleep(0.3 + 0.005 * RANK)
+    dist.init_process_group("gloo")
+    batches = iter(DataLoader(range(99), collate_fn=decode, num_workers=1))
+    for step in range(16):
+        next(batches)
+        dist.all_reduce(torch.ones(1))
+        optimizer.step()
+        # Rank 0's loader gets ahead, so only rank 1 waits.
+        if step == 0 and RANK == 1: batches = iter(DataLoader(range(99), collate_fn=decode, num_workers=1))
+    """
+    )
+    result = project.run("--nproc-per-node", 2, script)
+    found = list(map(brief, project.show()["findings"]))
+    assert found == [["input_bound", [0, 1], "input", "train.py", "decode"]], result
+
+
 def test_a_finding_on_another_node_reaches_plugins_while_the_job_runs(project):
     project.script(SLOW_INPUT)
     words = [

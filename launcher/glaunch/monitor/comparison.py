@@ -46,11 +46,13 @@ class Comparison:
         self._peers = [own[rank] for rank in ordered[: (len(own) + 1) // 2][-_PEERS:]]
         """Ordinary ranks. The last is the median."""
 
-    def observations(self) -> list[Observation]:
+    def observations(self, *, has_full_loaders: bool) -> list[Observation]:
         found = [*self._slow_ranks(), *self._throttled()]
         if self._is_lockstep and not found and len(self._own) > 1:
             found += self._changing()
-        return [*found, *self._bound()]
+        if has_full_loaders:
+            found = [seen for seen in found if seen.cause != "input"]
+        return [*found, *self._bound(has_full_loaders)]
 
     def _slow_ranks(self) -> Iterator[Observation]:
         for rank, own in self._own.items():
@@ -157,12 +159,16 @@ class Comparison:
                 return [Observation("uneven_work", ranks, "code", min(time, self._wall), {site: time})]
         return []
 
-    def _bound(self) -> Iterator[Observation]:
+    def _bound(self, has_full_loaders: bool) -> Iterator[Observation]:
         for kind, cause in (("input_bound", "input"), ("host_bound", "gc")):
             columns = zip(*(own.steps for own in self._own.values()), strict=True)
-            lost = sum(median_low(getattr(step, cause) for step in column) for column in columns)
+            times = [[getattr(step, cause) for step in column] for column in columns]
+            is_shared = cause == "input" and has_full_loaders and self._is_lockstep
+            lost = sum(map(max, times) if is_shared else map(median_low, times))
             if self._matters(lost, _BOUND[cause]) and not self._is_hidden(self._own):
-                sites = _summed(peer.sites(cause) for peer in self._peers)
+                sites = _summed(
+                    own.sites(cause) for own in (self._own.values() if is_shared else self._peers)
+                )
                 yield Observation(kind, sorted(self._own), cause, lost, sites)
 
     def _matters(self, lost: float, share: float) -> bool:

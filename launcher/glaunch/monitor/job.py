@@ -73,7 +73,7 @@ class JobMonitor:
         if steps:
             rank.recent.append(sums := list(map(sum, zip(*(step[1:5] for step in steps), strict=True))))
             rank.rates.append(float(f"{sums[0] / (sums[1] or 1) * 1e6:.3g}"))
-            self._cutter.add(number, steps, map(tuple, report["loader"]))
+            self._cutter.add(number, steps, map(tuple, report["loader"]), report["loader_use"])
             self._account(number, sums[1], rank.progressed_at)
             if not report["is_last"]:
                 self._memory.add(number, now, report["readings"])

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import median
+from statistics import fmean, median, median_low
 from typing import Any, NamedTuple
 
 from glaunch.analysis.wording import Site
@@ -14,6 +14,7 @@ FEWEST_STEPS = 8
 _PERIOD_STEPS, _PERIOD_US = 12, 2e6
 _APART_US = 30e6
 _LOCKSTEP = 1.15
+_FULL_LOADER = 0.8
 
 
 class Step(NamedTuple):
@@ -39,16 +40,20 @@ class Period(NamedTuple):
     """Where each rank's loader workers were seen."""
     is_lockstep: bool
     """Whether the ranks wait for each other."""
+    has_full_loaders: bool
+    """Whether most ranks' loader workers hardly rest. Then chance decides which rank waits."""
 
 
 class PeriodCutter:
     def __init__(self) -> None:
         self._steps: dict[int, list[Step]] = {}
         self._loader_sites: dict[int, Counter[Site]] = {}
+        self._loader_use: dict[int, list[float]] = {}
 
-    def add(self, rank: int, steps: Iterable[Step], loader_sites: Iterable[Site]) -> None:
+    def add(self, rank: int, steps: Iterable[Step], loader_sites: Iterable[Site], loader_use: float) -> None:
         self._steps.setdefault(rank, []).extend(steps)
         self._loader_sites.setdefault(rank, Counter()).update(loader_sites)
+        self._loader_use.setdefault(rank, []).append(loader_use)
 
     def forget(self, rank: int) -> None:
         self._steps.pop(rank, None)
@@ -78,11 +83,14 @@ class PeriodCutter:
         if not any(steps.values()):
             return None
         sites, self._loader_sites = self._loader_sites, {}
+        uses, self._loader_use = [fmean(self._loader_use.get(rank, [0])) for rank in steps], {}
+        # With several loaders, a rank's use can be over 1.
+        has_full_loaders = median_low(uses) >= _FULL_LOADER * max(*uses, 1)
         walls = [sum(step.wall for step in own) for own in steps.values()]
         # A pause can fall into different steps of ranks that do wait for each other.
         usual = [median(step.wall for step in own) for own in steps.values()]
         is_alike = max(walls) <= _LOCKSTEP * min(walls) or max(usual) <= _LOCKSTEP * min(usual)
-        return Period(steps, sites, is_aligned and is_alike)
+        return Period(steps, sites, is_aligned and is_alike, has_full_loaders)
 
 
 def sampled(steps: Iterable[Step], kinds: Sequence[str]) -> Counter[Site]:

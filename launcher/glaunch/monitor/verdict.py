@@ -41,6 +41,10 @@ class _Evidence:
     def cause(self) -> str | None:
         return max(self.causes, key=self.causes.__getitem__)
 
+    @property
+    def is_slight(self) -> bool:
+        return self.cause == "compute" and self.lost < _DRIFT_SHARE * self.time
+
     def add(self, seen: Observation, time: float, steps: int) -> None:
         self.ranks.update(seen.ranks)
         self.lost, self.time, self.steps = self.lost + seen.lost, self.time + time, self.steps + steps
@@ -90,7 +94,8 @@ class Verdict:
             for rank, rows in ordinary.items()
         }
         self._is_lockstep = period.is_lockstep
-        seen = Comparison(own, period.is_lockstep, devices).observations()
+        comparison = Comparison(own, period.is_lockstep, devices)
+        seen = comparison.observations(has_full_loaders=period.has_full_loaders)
         slowdown = self._slowdown.observe(own)
         # One fault is one finding: the rank if there is one, and otherwise that it was not always so.
         if slowdown and not any(found.kind in ("slow_rank", "uneven_work") for found in seen):
@@ -140,14 +145,13 @@ class Verdict:
             )
             for (kind, rank), evidence in self._evidence.items()
             if kind == "slow_rank" and rank is not None and evidence.stretch and evidence.periods > 1
+            if not evidence.is_slight or evidence.stretch >= _LONG_STRETCH_US
         ]
         return max(losses, key=lambda loss: loss.seconds, default=None)
 
     def _may_be_drift(self, kind: str, evidence: _Evidence) -> bool:
-        if kind != "slow_rank":
-            return False
-        is_slight = evidence.cause == "compute" and evidence.lost < _DRIFT_SHARE * evidence.time
-        return is_slight and evidence.time < max(_MOST_OF_THE_RUN * self.time, _LONG_STRETCH_US)
+        is_brief = evidence.time < max(_MOST_OF_THE_RUN * self.time, _LONG_STRETCH_US)
+        return kind == "slow_rank" and evidence.is_slight and is_brief
 
     def _of_ordinary_steps(self, alike: Sequence[tuple[str, _Evidence]]) -> Finding:
         kind, worst = max(alike, key=lambda pair: pair[1].lost)

@@ -48,6 +48,9 @@ class Sampler:
         self._sampled_at, self._cpu, self._collected = time.perf_counter(), time.thread_time(), 0.0
         self._random = os.getpid()  # The script's own generator must not move.
         self._loader_samples = mmap.mmap(-1, _SLOTS * _SLOT_SIZE)
+        self._loader_busy = memoryview(mmap.mmap(-1, 8)).cast("d")
+        """The seconds that loaders' first workers have spent on fetching."""
+        self._reported = self._sampled_at, 0.0
         self.is_in_input = False
         self.is_sparing = False
         """Quick steps are bound by the host, so each sample delays them."""
@@ -87,14 +90,16 @@ class Sampler:
         return samples
 
     def report(self) -> dict[str, Any]:
-        """Where the thread was last seen, and where a DataLoader's first worker was."""
+        """Where the thread was last seen, where a DataLoader's first worker was, and how much of the time."""
         sites = []
         for start in range(0, _SLOTS * _SLOT_SIZE, _SLOT_SIZE):
             if self._loader_samples[start]:
                 with suppress(ValueError):
                     sites.append(json.loads(self._loader_samples[start : start + _SLOT_SIZE]))
                 self._loader_samples[start] = 0
-        return {"at": self._at, "loader": sites}
+        (then, before), now, busy = self._reported, time.perf_counter(), self._loader_busy[0]
+        self._reported = now, busy
+        return {"at": self._at, "loader": sites, "loader_use": round((busy - before) / (now - then), 2)}
 
     def queued(self) -> float:
         """Seconds for which the thread has been ready to run, and had no CPU."""
@@ -167,8 +172,10 @@ class Sampler:
         slot = 0
         with suppress(Exception):
             while True:
+                began = time.perf_counter()
                 time.sleep(self.pause())
                 if site := self._site_in_fetch(self._main_frame()):
+                    self._loader_busy[0] += time.perf_counter() - began
                     entry = json.dumps(site).encode().ljust(_SLOT_SIZE)[:_SLOT_SIZE]
                     slot = (slot + 1) % _SLOTS
                     self._loader_samples[slot * _SLOT_SIZE : (slot + 1) * _SLOT_SIZE] = entry
