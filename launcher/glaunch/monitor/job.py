@@ -7,13 +7,12 @@ from dataclasses import asdict
 from typing import Any
 
 from glaunch.analysis.api import Finding
-from glaunch.analysis.wording import urgency
 from glaunch.monitor.history import History
 from glaunch.monitor.memory_growth import MemoryWatch
 from glaunch.monitor.steps import WARM_UP, PeriodCutter, Step
 from glaunch.monitor.verdict import LastingLoss, Verdict
 from glaunch.runs import storage
-from glaunch.runs.measurements import GOODPUT, HISTORY, LATEST, READINGS, stored_document
+from glaunch.runs.measurements import GOODPUT, HISTORY, LATEST, READINGS, newest_findings, stored_document
 
 _RATES_KEPT, _REPORTS_AVERAGED = 20, 5
 _LEAST_RESTART_US = 3e6
@@ -111,14 +110,10 @@ class JobMonitor:
         return found if found and found.seconds * 1e6 >= restart_us else None
 
     def findings(self, *, only_sure: bool = False) -> list[dict[str, Any]]:
-        """The costliest first."""
+        """The most urgent first."""
         sure_at = (self.position or (0, 0))[0] if only_sure else None
         found = [asdict(one) for one in (*self._verdict.findings(sure_at=sure_at), *self._growth)]
-        kinds = {one["kind"] for one in found}
-        found += [
-            one for one in self._earlier.get("findings", ()) if one["kind"] not in kinds and not only_sure
-        ]
-        return sorted(found, key=lambda one: urgency(one["kind"], one["share"]))
+        return newest_findings(() if only_sure else self._earlier.get("findings", ()), found)
 
     def latest(self, now: float) -> dict[str, Any]:
         verdict, earlier = self._verdict, self._earlier

@@ -98,6 +98,13 @@ def snapshot(run: "Run") -> dict[str, Any]:
     }
 
 
+def newest_findings(*verdicts: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of each kind, those of the last verdict that has any. The most urgent first."""
+    by_kind = {found["kind"]: verdict for verdict in verdicts for found in verdict}
+    newest = [found for kind, verdict in by_kind.items() for found in verdict if found["kind"] == kind]
+    return sorted(newest, key=lambda found: urgency(found["kind"], found["share"]))
+
+
 def _joined(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The newest node's `LATEST`, with what the nodes that had rank 0 before it have counted."""
     if len(parts) < 2:
@@ -107,8 +114,6 @@ def _joined(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     spent |= {"startup_us": first["goodput"]["startup_us"], "ending_us": last["goodput"]["ending_us"]}
     elapsed = round((last["updated"] - first["began"]) * 1e6)
     spent["restarts_us"] = max(elapsed - sum(spent.values()) + spent["restarts_us"], 0)
-    findings = {found["kind"]: part["findings"] for part in parts for found in part["findings"]}
-    newest = [found for kind, own in findings.items() for found in own if found["kind"] == kind]
     return {
         **last,
         "began": first["began"],
@@ -116,7 +121,7 @@ def _joined(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
         **{key: last[key] or first[key] for key in ("unit", "step_us")},
         "goodput": spent,
         "stepping": {number: span for part in parts for number, span in part["stepping"].items()},
-        "findings": sorted(newest, key=lambda found: urgency(found["kind"], found["share"])),
+        "findings": newest_findings(*(part["findings"] for part in parts)),
     }
 
 
