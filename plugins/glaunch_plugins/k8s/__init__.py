@@ -15,9 +15,12 @@ from glaunch_plugins.k8s.checks import checks
 from glaunch_plugins.k8s.kubectl import Kubectl
 from glaunch_plugins.k8s.manifests import VOLUME, manifests, visitor_job, visitor_pod
 from glaunch_plugins.k8s.settings import Settings
-from glaunch_plugins.k8s.states import state_of, warnings_of
+from glaunch_plugins.k8s.states import deleted_while_starting, state_of, warnings_of
 
 _REMOVAL_TIMEOUT = 15
+_BETWEEN_SIGTERMS = 2
+# Where a template shares the pod's processes, process 1 is another's, and no signal is lost.
+_SIGTERM = 'import os; b"/start.py" in open("/proc/1/cmdline", "rb").read() and os.kill(1, 15)'
 
 
 class KubernetesProvider(glaunch.ContainerProvider):
@@ -34,6 +37,7 @@ class KubernetesProvider(glaunch.ContainerProvider):
         self._starts: dict[str, float] = {}
         """For each `startTime` of the Job, the last moment here that was before it."""
         self._looked_at = time.monotonic()
+        self._signalled_at: dict[str, float] = {}
 
     def node_setup(self, launch: glaunch.Launch) -> glaunch.NodeSetup:
         pvc = self._settings.pvc
@@ -107,6 +111,7 @@ class KubernetesProvider(glaunch.ContainerProvider):
         state = state_of(Kubectl(job.facts), job.name, self._settings.python)
         self._starts.setdefault(_start_time(state), self._looked_at)
         self._looked_at = asked_at
+        self._repeat_sigterm(job, state)
         return state
 
     def warnings(self, job: SchedulerJob, state: JobState) -> Iterable[str]:
@@ -133,8 +138,9 @@ class KubernetesProvider(glaunch.ContainerProvider):
     def await_removal(self, job: SchedulerJob) -> None:
         kubectl, deadline = Kubectl(job.facts), time.monotonic() + _REMOVAL_TIMEOUT
         with suppress(glaunch.ServiceError):
-            while (pods := state_of(kubectl, job.name, "").nodes) and time.monotonic() < deadline:
-                for pod in pods:
+            while (state := state_of(kubectl, job.name, "")).nodes and time.monotonic() < deadline:
+                self._repeat_sigterm(job, state)
+                for pod in state.nodes:
                     if pod.is_lost:
                         self.discard(job, pod)
                 time.sleep(self.poll)
@@ -167,6 +173,15 @@ class KubernetesProvider(glaunch.ContainerProvider):
 
     def check(self, launch: glaunch.Launch) -> Iterator[glaunch.Check]:
         return checks(Kubectl(place := self.locate()), place, self._settings)
+
+    def _repeat_sigterm(self, job: SchedulerJob, state: JobState) -> None:
+        """One that comes before Python has started is lost, and the pod would keep its GPUs until it is killed."""
+        for pod in deleted_while_starting(state):
+            if time.monotonic() - self._signalled_at.setdefault(pod, time.monotonic()) > _BETWEEN_SIGTERMS:
+                words = ("exec", pod, "--container=glaunch", "--", self._settings.python, "-c", _SIGTERM)
+                with suppress(glaunch.ServiceError):
+                    Kubectl(job.facts).run(*words, timeout=5)
+                del self._signalled_at[pod]
 
 
 def _start_time(state: JobState) -> str:

@@ -13,7 +13,7 @@ from glaunch_plugins.k8s.manifests import INDEX, LABEL
 from glaunch_plugins.k8s.settings import QUANTITY
 
 _PASSING_PULL_ERROR = r"toomanyrequests|\b(429|50[0234]) [A-Z]|timeout|EOF|reset by peer|QPS|context canceled"
-_QUICK_START, _SLOW_START = 2, 30
+_QUICK_START, _PYTHON_START, _SLOW_START = 2, 10, 30
 _UNITS = {
     "m": 1e-3,
     "k": 1e3,
@@ -55,7 +55,7 @@ def state_of(kubectl: Kubectl, name: str, python: str) -> glaunch.JobState:
             if is_abandoned
             else RunState.FAILED,
             summary="ended because no glaunch followed it" if is_abandoned else f"ended: {_sentence(end)}",
-            ended=datetime.fromisoformat(end["lastTransitionTime"].replace("Z", "+00:00")).timestamp(),
+            ended=_moment(end["lastTransitionTime"]),
             problem=broken,
         )
     placed = [pod for pod in pods if pod["status"]["phase"] != "Pending" and not _is_leaving(pod)]
@@ -81,6 +81,16 @@ def warnings_of(state: glaunch.JobState) -> Iterator[str]:
             yield f"Kubernetes has lost touch with {machine}, which runs the pod {name}."
         elif disruption := _condition(pod, "DisruptionTarget"):
             yield f"the pod {name} must leave {machine}: {_sentence(disruption)}."
+
+
+def deleted_while_starting(state: glaunch.JobState) -> Iterator[str]:
+    """The pods that still run, and may have missed their SIGTERM."""
+    for pod in state.raw[1]:
+        about, running = pod["metadata"], _container_state(pod).get("running")
+        if running and about.get("deletionTimestamp") and not _is_lost(pod):
+            deleted = _moment(about["deletionTimestamp"]) - about["deletionGracePeriodSeconds"]
+            if deleted < _moment(running["startedAt"]) + _PYTHON_START:
+                yield about["name"]
 
 
 def _node(kubectl: Kubectl, pod: Any, python: str) -> glaunch.NodeState:
@@ -198,8 +208,11 @@ def _events(kubectl: Kubectl, about: Any) -> list[Any]:
 
 def _age(pod: Any) -> float:
     """By two clocks, so it decides only what is said."""
-    created = datetime.fromisoformat(pod["metadata"]["creationTimestamp"].replace("Z", "+00:00"))
-    return abs(datetime.now().timestamp() - created.timestamp())
+    return abs(datetime.now().timestamp() - _moment(pod["metadata"]["creationTimestamp"]))
+
+
+def _moment(text: str) -> float:
+    return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
 
 
 def _container_state(pod: Any) -> dict[str, Any]:

@@ -102,6 +102,50 @@ def test_an_evicted_pod_is_replaced_and_the_job_resumes(project, namespace, coun
     assert (len(project.show()["attempts"]), resumptions(project.run("logs").out)) == (2, RESUMED)
 
 
+def slow_start(project, namespace, code):
+    """Flags with which a pod's first process runs `code` as Python starts."""
+    hook = f"import os, sys, time\nif os.getpid() == 1: {code}"
+    namespace.create("v1", "ConfigMap", "hook", data={"sitecustomize.py": hook})
+    project.write("pod.yaml", "containers: [{env: [{name: PYTHONPATH, value: /etc/hook}]}]")
+    return "--set=k8s.volumes=configmap/hook=/etc/hook", "--set=k8s.pod_template=pod.yaml"
+
+
+def first_running_pod(namespace):
+    wait_for(lambda: [pod for pod in namespace.items("pods") if pod["status"]["phase"] == "Running"])
+    return namespace.pod(0)
+
+
+def test_a_pod_that_is_evicted_before_python_has_started_leaves_soon(project, namespace, counter):
+    job = project.watch(*slow_start(project, namespace, "time.sleep(4)"), counter)
+    namespace.evict(pod := first_running_pod(namespace))
+    namespace.kubectl("wait", "--for=delete", "--timeout=25s", f"pod/{pod}")
+    job.terminate()
+    assert job.wait(DEADLINE) == 143, job.said()
+
+
+def test_a_job_that_is_deleted_before_python_has_started_leaves_no_pod(project, namespace, counter):
+    job = project.watch(*slow_start(project, namespace, "time.sleep(4)"), counter)
+    first_running_pod(namespace)
+    namespace.kubectl("delete", "jobs", "--all")
+    assert job.wait(DEADLINE) == 143, job.said()
+    namespace.assert_empty()
+
+
+def test_a_detached_pod_that_is_evicted_while_it_unpacks_starts_no_worker(project, namespace):
+    namespace.claim()
+    pause = (
+        "sys.addaudithook(lambda event, about: event == 'import' and about[0] == 'tarfile' and time.sleep(5))"
+    )
+    flags = slow_start(project, namespace, pause)
+    job = project.watch("--detach", *PVC, *flags, project.script("print('ran')"))
+    pod = first_running_pod(namespace)
+    assert job.wait(DEADLINE) == 0, job.said()
+    namespace.evict(pod)
+    namespace.kubectl("wait", "--for=condition=Complete", "--timeout=60s", "jobs", "--all")
+    assert namespace.pod(0) != pod
+    assert (project.run("logs").out, len(project.show()["attempts"])) == ("ran\n", 1)
+
+
 def test_a_preempted_detached_job_resumes_alone(project, namespace, counter):
     namespace.claim()
     namespace.create("scheduling.k8s.io/v1", "PriorityClass", "urgent", value=1000)

@@ -74,6 +74,7 @@ def test_a_job_over_quota_waits_unless_it_could_never_fit(project, namespace):
     namespace.kubectl("wait", "--for=jsonpath={.status.used}", "quota/gpus")
     never = project.run("--nnodes", 2, "--set", "k8s.gpus=3", project.script("print('ran')"))
     assert (never.code, "could not fit even if it were alone" in never.err) == (125, True), never
+    namespace.kubectl("wait", r"--for=jsonpath={.status.used.requests\.nvidia\.com/gpu}=0", "quota/gpus")
     namespace.occupy("other", 4)
     job = project.watch("--set", "k8s.gpus=1", "train.py")
     job.await_text("is waiting: exceeded quota: gpus")

@@ -65,6 +65,7 @@ class _Holder:
     def run(self) -> int:
         self._make_folders()
         signal.signal(signal.SIGTERM, self._displace)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda number, frame: self._signal(number))
         with socket.socket(socket.AF_UNIX) as listener:
@@ -76,7 +77,7 @@ class _Holder:
                     "ended",
                     ended["exit_code"],
                 )  # It replaces a node of a job that is over.
-            elif not self._plan.is_attached:
+            elif not (self._plan.is_attached or self._is_displaced):
                 self._start()
             while not self._may_leave():
                 self._serve(listener)

@@ -3,18 +3,22 @@
 It is sent as a file. Even a Python that is too old for glaunch must be able to parse it and say so.
 """
 
-import glob
-import io
-import os
+import signal
 import sys
-import tarfile
-import zipfile
-from importlib import import_module
 
 if __name__ == "__main__":
     if tuple(sys.version_info[:2]) < (3, 10):
         sys.stderr.write("glaunch needs Python 3.10 or newer, and " + sys.executable + " is older.\n")
         sys.exit(125)
+    # A container's first process never gets a signal for which it has no handler yet. A blocked one waits.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    import glob
+    import io
+    import os
+    import tarfile
+    import zipfile
+    from importlib import import_module
+
     joined = io.BytesIO()
     for path in sorted(glob.glob(os.path.dirname(__file__) + "/piece-*")):
         with open(path, "rb") as piece:
