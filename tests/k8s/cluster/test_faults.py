@@ -13,6 +13,13 @@ PVC = ("--set", "k8s.pvc=data")
 SHORT_LEASE = ("--set", "k8s.lease=6")
 ANSWER_IS_LOST = "subprocess.run(real, stdout=subprocess.DEVNULL)"
 RESUMED = [f"resumed {rank} from ['begun', 'saved']" for rank in range(2)]
+UNPACKS_UNTIL_SIGTERM = """
+    def pause(event, about):
+        if event == "import" and about[0] == "tarfile" and not os.path.exists("/glaunch/volume/paused"):
+            open("/glaunch/volume/paused", "w").close()
+            while not signal.sigpending(): time.sleep(0.1)
+    sys.addaudithook(pause)
+"""
 
 
 def resumptions(text):
@@ -104,43 +111,37 @@ def test_an_evicted_pod_is_replaced_and_the_job_resumes(project, namespace, coun
 
 def slow_start(project, namespace, code):
     """Flags with which a pod's first process runs `code` as Python starts."""
-    hook = f"import os, sys, time\nif os.getpid() == 1: {code}"
+    hook = f"import os, signal, sys, time\nif os.getpid() == 1: {code}"
     namespace.create("v1", "ConfigMap", "hook", data={"sitecustomize.py": hook})
     project.write("pod.yaml", "containers: [{env: [{name: PYTHONPATH, value: /etc/hook}]}]")
     return "--set=k8s.volumes=configmap/hook=/etc/hook", "--set=k8s.pod_template=pod.yaml"
 
 
-def first_running_pod(namespace):
-    wait_for(lambda: [pod for pod in namespace.items("pods") if pod["status"]["phase"] == "Running"])
-    return namespace.pod(0)
-
-
 def test_a_pod_that_is_evicted_before_python_has_started_leaves_soon(project, namespace, counter):
     job = project.watch(*slow_start(project, namespace, "time.sleep(4)"), counter)
-    namespace.evict(pod := first_running_pod(namespace))
+    wait_for(lambda: [pod for pod in namespace.items("pods") if pod["status"]["phase"] == "Running"])
+    namespace.evict(pod := namespace.pod(0))
     namespace.kubectl("wait", "--for=delete", "--timeout=25s", f"pod/{pod}")
     job.terminate()
     assert job.wait(DEADLINE) == 143, job.said()
 
 
-def test_a_job_that_is_deleted_before_python_has_started_leaves_no_pod(project, namespace, counter):
-    job = project.watch(*slow_start(project, namespace, "time.sleep(4)"), counter)
-    first_running_pod(namespace)
-    namespace.kubectl("delete", "jobs", "--all")
-    assert job.wait(DEADLINE) == 143, job.said()
+def test_a_job_that_fails_as_its_pod_starts_leaves_no_pod(project, namespace, counter):
+    namespace.create("v1", "ResourceQuota", "one", spec={"hard": {"pods": "1"}})
+    namespace.kubectl("wait", "--for=jsonpath={.status.used}", "quota/one")
+    wait = "real[:real.index('delete')] + ['wait', '--for=condition=Ready', 'pods', '--all']"
+    project.wrap_kubectl("delete job", f"subprocess.run({wait}); os.execv(real[0], real)")
+    result = project.run("--nnodes", 2, *slow_start(project, namespace, "time.sleep(4)"), counter)
+    assert (result.code, "could not fit" in result.err) == (125, True), result
     namespace.assert_empty()
 
 
 def test_a_detached_pod_that_is_evicted_while_it_unpacks_starts_no_worker(project, namespace):
-    namespace.claim()
-    pause = (
-        "sys.addaudithook(lambda event, about: event == 'import' and about[0] == 'tarfile' and time.sleep(5))"
-    )
-    flags = slow_start(project, namespace, pause)
-    job = project.watch("--detach", *PVC, *flags, project.script("print('ran')"))
-    pod = first_running_pod(namespace)
-    assert job.wait(DEADLINE) == 0, job.said()
-    namespace.evict(pod)
+    volume = namespace.claim()
+    flags = slow_start(project, namespace, UNPACKS_UNTIL_SIGTERM)
+    assert project.run("--detach", *PVC, *flags, project.script("print('ran')")).code == 0
+    wait_for((volume / "paused").exists)
+    namespace.evict(pod := namespace.pod(0))
     namespace.kubectl("wait", "--for=condition=Complete", "--timeout=60s", "jobs", "--all")
     assert namespace.pod(0) != pod
     assert (project.run("logs").out, len(project.show()["attempts"])) == ("ran\n", 1)
