@@ -49,5 +49,7 @@ class HangTimer:
         known = list(self._probes.by_rank.values())
         # A probe closes before its process is gone, and a driver can take seconds in between.
         living = [probe for probe in known if probe.is_open] or known
-        is_finishing = living and all(probe.left_at is not None and not probe.exceptions for probe in living)
-        return max(self._timeout, EXIT_TIMEOUT) if is_finishing else self._timeout
+        are_all_exiting = living and all(
+            probe.left_at is not None and not probe.exceptions for probe in living
+        )
+        return max(self._timeout, EXIT_TIMEOUT) if are_all_exiting else self._timeout
