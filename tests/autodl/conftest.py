@@ -1,5 +1,4 @@
 import os
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -9,6 +8,7 @@ from glaunch_plugins.autodl.standin.account import Account
 from glaunch_plugins.autodl.standin.container import Container, find_sshd
 from glaunch_plugins.autodl.standin.routes import market_row
 from glaunch_plugins.autodl.standin.server import Service, serving
+from support.processes import command_lines
 from support.project import wait_for
 
 from .simulation import TOKEN, Faults, World
@@ -85,9 +85,8 @@ class StandIn:
         assert [secret for secret in self.secrets if secret.encode() in text] == []
 
     def assert_no_secret_on_a_command_line(self):
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                self.assert_no_secret_in(os.fsencode(" ".join(process.cmdline())))
+        for line in command_lines(psutil.Process().children(recursive=True)):
+            self.assert_no_secret_in(os.fsencode(line))
 
 
 @pytest.fixture

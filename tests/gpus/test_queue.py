@@ -1,5 +1,6 @@
 """`--gpus`, `--gpu-ids` and `--after`, with the real pynvml on a stand-in for the driver."""
 
+import os
 import random
 import signal
 
@@ -88,8 +89,7 @@ def test_a_large_job_is_not_starved_and_a_killed_one_frees_its_claim(project):
         ("large", "4 idle GPUs"),
     ]
     project.await_marks("first.on.0,1,2")
-    [launcher] = [one for one in project.processes() if one.pid == project.show("first")["pid"]]
-    launcher.kill()
+    os.kill(project.show("first")["pid"], signal.SIGKILL)
     project.await_marks("large.on.0,1,2,3")
     assert project.show("small")["status"] == "pending"
     for name in ("large", "small"):
@@ -101,8 +101,7 @@ def test_a_suspended_or_stopped_job_lets_the_others_pass(project):
     project.write("gpus/busy0")
     hold(project, "stopped", "--gpus", 4)
     hold(project, "suspended", "--gpus", 4)
-    [launcher] = [one for one in project.processes() if one.pid == project.show("suspended")["pid"]]
-    launcher.send_signal(signal.SIGSTOP)
+    os.kill(project.show("suspended")["pid"], signal.SIGSTOP)
     hold(project, "small", "--gpus", 1)
     assert project.run("stop", "stopped").out.endswith(" stopped\n")
     project.await_marks("small.on.1")

@@ -124,7 +124,7 @@ def test_a_really_full_disk_does_not_end_the_training(project):
 def test_a_reader_that_stalls_does_not_stall_supervision(project):
     job = project.start(project.script("ready()\nwhile True: print('x' * 999)"))
     project.await_ready(1)
-    wait_for(lambda: all(process.status() == "sleeping" for process in project.processes()))
+    wait_for(lambda: not project.processes(lambda process: process.status() != "sleeping"))
     job.send_signal(signal.SIGTERM)
     assert job.wait(timeout=60) == 143
 

@@ -2,11 +2,13 @@ import os
 import resource
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+from support.processes import in_state, named, signal_all
 from support.project import GLAUNCH, wait_for
 
 STUBBORN = """
@@ -48,8 +50,7 @@ def test_under_nohup_sighup_stays_ignored(project):
     script = project.script("ready(); await_mark('go'); print(signal.getsignal(signal.SIGHUP).name)")
     job = project.start(script, program=("nohup", GLAUNCH))
     project.await_ready(1)
-    for process in project.processes():
-        process.send_signal(signal.SIGHUP)
+    signal_all(project.processes(), signal.SIGHUP)
     project.write("go")
     result = project.finish(job)
     assert (result.code, result.out) == (0, "SIG_IGN\n")
@@ -102,8 +103,7 @@ def test_a_signal_to_every_process_of_the_job_reaches_a_worker_once(project, num
     """)
     job = project.start(script)
     project.await_ready(1)
-    for process in psutil.Process(job.pid).children(recursive=True):
-        process.send_signal(number)
+    signal_all(psutil.Process(job.pid).children(recursive=True), number)
     project.await_marks("got")
     job.send_signal(number)
     time.sleep(0.1)
@@ -135,7 +135,7 @@ def test_ctrl_z_suspends_the_workers_too(project):
     job = project.start(project.script("ready(); await_mark('go')"), preexec_fn=os.setpgrp)
     project.await_ready(1)
     job.send_signal(signal.SIGTSTP)
-    wait_for(lambda: sum(process.status() == "stopped" for process in project.processes()) == 2)
+    wait_for(lambda: len(project.processes(in_state("stopped"))) == 2)
     project.write("go")
     job.send_signal(signal.SIGCONT)
     assert project.finish(job).code == 0
@@ -144,16 +144,18 @@ def test_ctrl_z_suspends_the_workers_too(project):
 def test_nothing_wakes_glaunch_while_the_workers_sleep(project):
     job = project.start("--nproc-per-node", 2, project.script("print('hello'); ready(); linger()"))
     project.await_ready(2)
-    own = [psutil.Process(job.pid), *psutil.Process(job.pid).children()]
+    own = [job, *project.processes(named("job-keeper"))]
 
     def switches():
         files = [file for process in own for file in Path(f"/proc/{process.pid}/task").glob("*/status")]
         return [line for file in files for line in file.read_text().splitlines() if "ctxt_switches" in line]
 
     def sleeps_for_a_second():
-        before = switches()
-        time.sleep(1.1)
-        return len(before) == 6 and switches() == before
+        with suppress(FileNotFoundError, ProcessLookupError):  # The thread that records the code ends.
+            before = switches()
+            time.sleep(1.1)
+            return len(before) == 6 and switches() == before
+        return False
 
     assert any(sleeps_for_a_second() for _ in range(5))
     job.terminate()

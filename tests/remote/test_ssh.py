@@ -5,13 +5,12 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
 from fake_gpus import fake_gpus
+from support.processes import command_lines, named
 from support.project import AWKWARD, ROOT, find_python, wait_for
 from support.watching import watch_and_profile
 
@@ -62,9 +61,7 @@ def test_a_bare_python_runs_the_code_with_its_plugins_and_only_what_was_named_tr
         env={"PRIVATE": "stays here", "HF_TOKEN": SECRET},
     )
     wait_for(lambda: project.has("ready0", "ready1", "ready2") or process.poll() is not None)
-    for other in client.hosts.processes():
-        with suppress(psutil.Error):
-            assert SECRET not in " ".join(other.cmdline())
+    assert SECRET not in " ".join(command_lines(client.hosts.processes()))
     stored = [
         path for top in (project.state, client.hosts.home("a")) for path in top.rglob("*") if path.is_file()
     ]
@@ -192,11 +189,11 @@ def test_by_default_a_job_outlives_a_dropped_link_but_not_the_client_that_came_b
     process = client.start("--hosts", "nodea", client.waiting_script())
     project.await_ready(1)
     client.hosts.cut("c")
-    wait_for(lambda: "sshd" not in [found.name() for found in client.hosts.processes("a")], "sshd to give up")
+    wait_for(lambda: not client.hosts.processes("a", named("sshd")), "sshd to give up")
     time.sleep(2)
     client.hosts.mend("c")
     assert b"The job goes on" in process.stderr.readline()
-    wait_for(lambda: "sshd" in [found.name() for found in client.hosts.processes("a")], "the next login")
+    wait_for(lambda: client.hosts.processes("a", named("sshd")), "the next login")
     time.sleep(3)
     assert client.run("stacks", "--json").json["workers"][0]["state"] == "running"
     process.kill()

@@ -4,9 +4,11 @@ import json
 import signal
 from contextlib import closing
 
+import psutil
 import pytest
 
 from support.hosts import Hosts, lacking
+from support.processes import given
 from support.project import AWKWARD, GLAUNCH, ROOT, wait_for
 from support.watching import watch_and_profile
 
@@ -284,11 +286,11 @@ def test_a_spare_takes_over_when_a_nodes_glaunch_dies(project, login):
     job = login.start("--on", "slurm", "--spares", 1, "train.py")
     project.await_marks("nodea")
     wait_for(lambda: any(event["kind"] == "spare" for event in project.show()["events"]))
-    [launcher] = [
-        one
-        for one in login.hosts.processes("a")
-        if "--run-order" in one.cmdline() and one.name() != "srun" and one.parent().name() == "slurmstepd"
-    ]
+    [launcher] = login.hosts.processes(
+        "a",
+        given("--run-order"),
+        lambda one: one.name() != "srun" and psutil.Process(one.ppid()).name() == "slurmstepd",
+    )
     launcher.kill()
     project.await_marks("nodeb")
     project.write("go")

@@ -3,11 +3,10 @@
 import os
 import signal
 import sys
-from contextlib import suppress
 
-import psutil
 import pytest
 
+from support.processes import in_state, living, named, signal_all
 from support.project import GLAUNCH, wait_for
 
 # A child, one that ignores SIGTERM in a session of its own, and a daemon whose parent is already gone.
@@ -21,7 +20,7 @@ FAMILY = """
 
 
 def keeper_of(job):
-    (keeper,) = psutil.Process(job.pid).children()
+    (keeper,) = living(named("job-keeper"), lambda process: process.ppid() == job.pid)
     return keeper
 
 
@@ -51,9 +50,8 @@ def test_sigkill_leaves_nothing(project, victim):
     elif victim == "its process group":
         os.killpg(job.pid, signal.SIGKILL)
     else:
-        for process in [p for p in project.processes() if {"glaunch", "train.py"} & {p.name(), *p.cmdline()}]:
-            with suppress(psutil.NoSuchProcess):  # The keeper may be quicker.
-                process.kill()
+        alike = project.processes(lambda one: {"glaunch", "train.py"} & {one.name(), *one.cmdline()})
+        signal_all(alike, signal.SIGKILL)
     result = project.finish(job)
     assert (result.code, "sleep 600 (pid" in result.err) == (-signal.SIGKILL, True), result
     wait_for(lambda: not project.processes())
@@ -78,7 +76,7 @@ def test_killing_the_keeper_leaves_nothing_and_spares_children_of_the_shell(proj
     script = project.script(FAMILY + "    linger()")
     job = project.start("-c", f"sleep 601 >&- 2>&- & exec {GLAUNCH} {script}", program=("sh",))
     project.await_ready(1)
-    next(child for child in psutil.Process(job.pid).children() if child.name() == "job-keeper").kill()
+    keeper_of(job).kill()
     assert project.finish(job).is_one_message(125, "job-keeper", "was killed")
     (bystander,) = project.processes()
     assert bystander.cmdline() == ["sleep", "601"]
@@ -155,7 +153,7 @@ def test_a_suspended_worker_still_gets_to_handle_the_stop(project):
         linger()
     """)
     job = project.start(script)
-    wait_for(lambda: any(process.status() == "stopped" for process in project.processes()))
+    wait_for(lambda: project.processes(in_state("stopped")))
     job.terminate()
     assert project.finish(job).out == "saved\n"
 

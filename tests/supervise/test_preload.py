@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from support.processes import given
 from support.project import ROOT, find_python, wait_for
 
 TWO = ("--nproc-per-node", 2)
@@ -137,12 +138,9 @@ def test_a_job_outlives_its_server_and_a_server_never_its_job(project, heavy):
         "import heavy; print(heavy.PID != os.getpid()); mark(f'up{ATTEMPT}'); await_mark('go'); sys.exit(1 - ATTEMPT)"
     )
 
-    def servers():
-        return [process for process in project.processes() if "glaunch-fork-server" in process.cmdline()]
-
     launcher = project.start(*heavy, "--max-restarts", 1, script)
     project.await_marks("up0")
-    (server,) = servers()
+    (server,) = project.processes(given("glaunch-fork-server"))
     server.kill()
     psutil.wait_procs([server])
     project.write("go")

@@ -18,7 +18,7 @@ CLIENT = """
 
 
 def stores(project):
-    return [process for process in project.processes() if "store" in " ".join(process.cmdline()[:2])]
+    return project.processes(lambda process: "store" in " ".join(process.cmdline()[:2]))
 
 
 @pytest.mark.parametrize("flags", [("--no-probe",), ("--preload", "torch", "--max-restarts", 3)])

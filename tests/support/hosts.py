@@ -7,10 +7,9 @@ import signal
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
+from support.processes import command_lines, living, signal_all
 
 _NUMBERS = itertools.count()
 _SBIN = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
@@ -90,30 +89,24 @@ class Hosts:
     def mend(self, letter):
         self._ip("-", [f"link set s{letter} master switch"])
 
-    def processes(self, letter=None):
+    def processes(self, letters=None, *conditions):
         """All but the daemons."""
-        spaces = {os.stat(f"/run/netns/{self._space(x)}").st_ino for x in letter or self.letters}
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                is_here = os.stat(f"/proc/{process.pid}/ns/net").st_ino in spaces
-                if is_here and process.status() != "zombie" and not self._is_daemon(process):
-                    found.append(process)
-        return found
+        spaces = {os.stat(f"/run/netns/{self._space(x)}").st_ino for x in letters or self.letters}
+        return living(
+            lambda process: os.stat(f"/proc/{process.pid}/ns/net").st_ino in spaces,
+            lambda process: not self._is_daemon(process),
+            *conditions,
+        )
 
     def crash(self, letter):
         """Kill all that runs there, with no time for last words."""
-        victims = self.processes(letter)
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in victims:
-                with suppress(psutil.Error):
-                    process.send_signal(number)
+        signal_all(self.processes(letter), signal.SIGSTOP, signal.SIGKILL)
 
     def assert_idle(self, seconds=20):
         deadline = time.monotonic() + seconds
         while (left := self.processes()) and time.monotonic() < deadline:
             time.sleep(0.05)
-        described = [process.as_dict(["pid", "cmdline"]) for process in left]
+        described = command_lines(left)
         for letter in self.letters * bool(left):
             self.crash(letter)
         assert not left, f"processes were left on the hosts: {described}"

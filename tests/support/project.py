@@ -4,17 +4,19 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import sysconfig
 import textwrap
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+
+from support.processes import living, signal_all
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sysconfig.get_path("scripts"))
@@ -23,6 +25,7 @@ DEADLINE = int(os.environ.get("GLAUNCH_TEST_DEADLINE", "120"))
 WORKERS_PYTHON = os.environ.get("GLAUNCH_TEST_PYTHON")
 """One with another release of torch."""
 _PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "TMPDIR")
+_PORT_CLAIMS = []
 
 # What every worker script of the tests can use.
 PRELUDE = """\
@@ -57,9 +60,19 @@ def find_python(version):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that Linux does not give out by itself, and that no other test gets while this process lives."""
+    for port in range(61000, 65536):
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0test-port-{port}")
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+        else:
+            _PORT_CLAIMS.append(claim)
+            return port
+    pytest.fail("no port is free")
 
 
 class Result:
@@ -170,14 +183,9 @@ class Project:
     def await_ready(self, ranks):
         self.await_marks(*(f"ready{rank}" for rank in range(ranks)))
 
-    def processes(self):
+    def processes(self, *conditions):
         """Every living process that descends from this project's commands, wherever it has moved."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("TEST_PROJECT") == str(self.base) and process.status() != "zombie":
-                    found.append(process)
-        return found
+        return living(lambda process: process.environ().get("TEST_PROJECT") == str(self.base), *conditions)
 
     def close(self):
         for process in self._started:
@@ -187,6 +195,5 @@ class Project:
                 pass
         _, left = psutil.wait_procs(self.processes(), timeout=5)
         left = [process for process in left if process in self.processes()]
-        for process in left:
-            process.kill()
+        signal_all(left, signal.SIGKILL)
         assert not left, f"processes were left behind: {left}"

@@ -1,6 +1,7 @@
 """These tests share one real cluster. Each has a namespace of its own, which it must leave empty."""
 
 import os
+import signal
 import sys
 import textwrap
 from contextlib import closing
@@ -8,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from support.kubernetes import IMAGE, Cluster
+from support.processes import signal_all
 from support.project import GLAUNCH, Project, wait_for
 
 _WRAPPER = """\
@@ -89,11 +91,8 @@ class KubernetesProject(Project):
 
     def vanish(self):
         """As when this machine loses its power: nothing of it gets to clean up."""
-        victims = self.processes()
-        for signal in ("suspend", "kill"):
-            for process in victims:
-                if process.is_running():
-                    getattr(process, signal)()
+        signal_all(self.processes(), signal.SIGSTOP)
+        signal_all(self.processes(), signal.SIGSTOP, signal.SIGKILL)  # With what they had just started.
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The suites for providers that are built on `SchedulerProvider` or `HostsProvider`."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -133,6 +134,7 @@ class HostsConformance(_RemoteConformance):
         links = psutil.Process(job.pid).children()
         assert links, "no command of glaunch's leads to the host"
         for link in links:
-            link.kill()
+            with suppress(psutil.NoSuchProcess):
+                link.kill()
         result = sandbox.finish(job)
         assert (result.exit_code, result.stdout.splitlines()) == (0, _COUNTED), result.stderr
