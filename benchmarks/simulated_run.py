@@ -19,8 +19,9 @@ def simulate(
     start: float = 0,
     pause: float = 1,
     device: str | None = None,
+    is_lockstep: bool = True,
 ) -> float:
-    """The ranks wait for the slowest in each step, and report every `pause` seconds. Gives the time at the end."""
+    """The ranks report every `pause` seconds. In lockstep, they wait for the slowest. Gives the time at the end."""
     now = reported = start
     rows: list[list[Any]] = [[] for _ in range(ranks)]
     for number in range(1, steps + 1):
@@ -29,9 +30,10 @@ def simulate(
             for rank in range(ranks)
         ]
         busy = [sum(one[key] for key in ("cpu", "input", "gc", "sleep", "queued")) for one in own]
-        wall = max(busy) + 2000
-        now += wall / 1e6
+        slowest = max(busy)
+        now += (slowest + 2000) / 1e6
         for one, time, own_rows in zip(own, busy, rows, strict=True):
+            wall = (slowest if is_lockstep else time) + 2000
             # With a device, a rank spins where it waits, in a line of its own.
             spun = 0 if device is None else wall - time
             samples = [

@@ -99,6 +99,13 @@ def test_a_rank_that_waits_for_input_is_blamed_only_if_the_others_loaders_rest(w
     assert verdict(step) == [(*expected, "input", "decode")]
 
 
+def test_a_rank_that_goes_its_own_way_is_slow_though_all_loaders_are_full():
+    def step(rank, number):
+        return {"input": 60_000 * (rank == 1), "loader_use": 1, "site": SITE}
+
+    assert verdict(step, is_lockstep=False) == [("slow_rank", [1], "input", "decode")]
+
+
 def test_full_loaders_that_deliver_out_of_step_bind_the_whole_job():
     def step(rank, number):
         return {"input": 80_000 * (number % 4 == rank), "loader_use": 1, "site": SITE}

@@ -51,25 +51,48 @@ def test_a_plain_launch_closes_with_the_rank_the_cause_and_the_line(project, wor
     assert 0 < shown["goodput"]["share"] < 1
 
 
-def test_no_rank_is_blamed_if_all_ranks_loader_workers_are_slow(project):
-    script = project.script(
-        TRAINING
-        + """
+SLOW_LOADERS = """
     def decode(batch):
-        time.sleep(0.3 + 0.005 * RANK)
-    dist.init_process_group("gloo")
-    batches = iter(DataLoader(range(99), collate_fn=decode, num_workers=1))
-    for step in range(16):
-        next(batches)
-        dist.all_reduce(torch.ones(1))
-        optimizer.step()
-        # Rank 0's loader gets ahead, so only rank 1 waits.
-        if step == 0 and RANK == 1: batches = iter(DataLoader(range(99), collate_fn=decode, num_workers=1))
-    """
-    )
-    result = project.run("--nproc-per-node", 2, script)
-    found = list(map(brief, project.show()["findings"]))
-    assert found == [["input_bound", [0, 1], "input", "train.py", "decode"]], result
+        time.sleep(float(sys.argv[2 + RANK]))
+    def main():
+        import torch, torch.distributed as dist
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
+        loader = torch.utils.data.DataLoader(
+            range(99), collate_fn=decode, num_workers=1, multiprocessing_context=sys.argv[1]
+        )
+        dist.init_process_group("gloo")
+        batches = iter(loader)
+        for step in range(16):
+            next(batches)
+            dist.all_reduce(torch.ones(1))
+            optimizer.step()
+            # Rank 0's loader gets ahead, so only rank 1 waits.
+            if step == 0 and RANK == 1: batches = iter(loader)
+    if __name__ == "__main__":
+        main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("method", "seconds", "expected"),
+    [
+        pytest.param(
+            "fork", 0.3, ["input_bound", [0, 1], "input", "train.py", "decode"], marks=pytest.mark.any_torch
+        ),
+        ("spawn", 0.3, ["input_bound", [0, 1], "input", "train.py", "main"]),
+        ("spawn", 0.1, ["slow_rank", [1], "input", "train.py", "main"]),
+    ],
+)
+def test_no_rank_is_blamed_if_all_ranks_loader_workers_are_slow(project, method, seconds, expected):
+    result = project.run("--nproc-per-node", 2, project.script(SLOW_LOADERS), method, seconds, 0.305)
+    assert list(map(brief, project.show()["findings"])) == [expected], result
+
+
+@pytest.mark.slow
+def test_nor_is_one_blamed_by_a_profile(project):
+    result = project.run("--profile", "--nproc-per-node", 2, project.script(SLOW_LOADERS), "fork", 0.3, 0.305)
+    [found] = project.run("analyze", "--json").json["findings"]
+    assert (brief(found)[:3], found["share"] > 0.8) == (["input_bound", [0, 1], "input"], True), result
 
 
 def test_a_finding_on_another_node_reaches_plugins_while_the_job_runs(project):

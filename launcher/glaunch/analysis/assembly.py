@@ -47,6 +47,7 @@ def assemble(parts: list[Part], ranks: Sequence[int] | None, steps: Sequence[int
         world_size=world_size if 0 < world_size <= _MOST_RANKS else None,
         metadata=next((part.about.metadata for part in parts if part.about.metadata), {}),
         baseline=None,
+        is_input_shared=False,
         chosen_ranks=ranks,
         chosen_steps=steps,
         **tables | {"groups": groups},

@@ -32,7 +32,7 @@ def with_measurements(
         for name, own in rows.items()
     }
     if profile:
-        return replace(profile, **tables)
+        return replace(profile, is_input_shared=history.get("is_input_shared", False), **tables)
     hosts = pl.DataFrame([{"rank": row["rank"], "host": row["host"]} for row in measured["ranks"]], RANKS)
     empty: dict[str, Any] = {name: whole_table(name, ()) for name in SCHEMAS}
     empty["groups"] = empty["groups"].drop("rank").with_columns(is_whole=False, is_declared=False).clear()

@@ -125,6 +125,8 @@ class Profile:
     chosen_ranks: Sequence[int] | None = None
     chosen_steps: Sequence[int] | None = None
     """What `--ranks` and `--steps` chose. The tables hold nothing else."""
+    is_input_shared: bool = False
+    """Whether the run's measurements show most ranks' loader workers busy. Then chance decides which rank waits."""
 
 
 def table(name: str, rank: int, columns: Mapping[str, Sequence[Any] | pl.Series]) -> pl.DataFrame:

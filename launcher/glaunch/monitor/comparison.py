@@ -46,13 +46,13 @@ class Comparison:
         self._peers = [own[rank] for rank in ordered[: (len(own) + 1) // 2][-_PEERS:]]
         """Ordinary ranks. The last is the median."""
 
-    def observations(self, *, has_full_loaders: bool) -> list[Observation]:
+    def observations(self, *, is_input_shared: bool) -> list[Observation]:
         found = [*self._slow_ranks(), *self._throttled()]
         if self._is_lockstep and not found and len(self._own) > 1:
             found += self._changing()
-        if has_full_loaders:
+        if is_input_shared:
             found = [seen for seen in found if seen.cause != "input"]
-        return [*found, *self._bound(has_full_loaders)]
+        return [*found, *self._bound(is_input_shared)]
 
     def _slow_ranks(self) -> Iterator[Observation]:
         for rank, own in self._own.items():
@@ -159,11 +159,11 @@ class Comparison:
                 return [Observation("uneven_work", ranks, "code", min(time, self._wall), {site: time})]
         return []
 
-    def _bound(self, has_full_loaders: bool) -> Iterator[Observation]:
+    def _bound(self, is_input_shared: bool) -> Iterator[Observation]:
         for kind, cause in (("input_bound", "input"), ("host_bound", "gc")):
             columns = zip(*(own.steps for own in self._own.values()), strict=True)
             times = [[getattr(step, cause) for step in column] for column in columns]
-            is_shared = cause == "input" and has_full_loaders and self._is_lockstep
+            is_shared = cause == "input" and is_input_shared
             lost = sum(map(max, times) if is_shared else map(median_low, times))
             if self._matters(lost, _BOUND[cause]) and not self._is_hidden(self._own):
                 sites = _summed(

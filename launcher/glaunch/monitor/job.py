@@ -92,7 +92,8 @@ class JobMonitor:
             return
         with suppress(OSError):  # The record has said so, if its disk is full.
             if is_last or now - self._saved_at >= min(max(_HISTORY_EVERY, (now - self._began) / 50), 600):
-                storage.write_document(f"{self._folder}/{HISTORY}", self._history.document())
+                history = self._history.document() | {"is_input_shared": self._verdict.is_input_shared}
+                storage.write_document(f"{self._folder}/{HISTORY}", history)
                 self._saved_at = now
             storage.write_document(f"{self._folder}/{LATEST}", self.latest(now))
 

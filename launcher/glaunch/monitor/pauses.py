@@ -102,7 +102,7 @@ class Pauses:
             kinds = {"code": ("sleep", "python", "code")}.get(cause_of_all or "", (cause_of_all or "",))
             in_workers = period.loader_sites.get(ranks[0]) if cause_of_all == "input" else None
             site = busiest(in_workers or sampled([steps[ranks[0]]], kinds))
-        if cause_of_all == "input" and period.has_full_loaders:
+        if cause_of_all == "input" and period.is_input_shared:
             ranks = list(steps)
         key = cause_of_all, site and (site[0], site[2])
         is_new_epoch = cause_of_all == "input" and first.flags & NEW_EPOCH

@@ -40,8 +40,8 @@ class Period(NamedTuple):
     """Where each rank's loader workers were seen."""
     is_lockstep: bool
     """Whether the ranks wait for each other."""
-    has_full_loaders: bool
-    """Whether most ranks' loader workers hardly rest. Then chance decides which rank waits."""
+    is_input_shared: bool
+    """Whether they do, and most ranks' loader workers hardly rest. Then chance decides which rank waits for input."""
 
 
 class PeriodCutter:
@@ -84,13 +84,12 @@ class PeriodCutter:
             return None
         sites, self._loader_sites = self._loader_sites, {}
         uses, self._loader_use = [fmean(self._loader_use.get(rank, [0])) for rank in steps], {}
-        # With several loaders, a rank's use can be over 1.
-        has_full_loaders = median_low(uses) >= _FULL_LOADER * max(*uses, 1)
         walls = [sum(step.wall for step in own) for own in steps.values()]
         # A pause can fall into different steps of ranks that do wait for each other.
         usual = [median(step.wall for step in own) for own in steps.values()]
         is_alike = max(walls) <= _LOCKSTEP * min(walls) or max(usual) <= _LOCKSTEP * min(usual)
-        return Period(steps, sites, is_aligned and is_alike, has_full_loaders)
+        is_lockstep = is_aligned and is_alike
+        return Period(steps, sites, is_lockstep, is_lockstep and median_low(uses) >= _FULL_LOADER)
 
 
 def sampled(steps: Iterable[Step], kinds: Sequence[str]) -> Counter[Site]:

@@ -69,6 +69,7 @@ class Verdict:
         self.pauses = Pauses()
         self.time, self.steps = 0.0, 0
         """Of the ordinary steps."""
+        self._time_with_shared_input = 0.0
         self._evidence: dict[tuple[str, int | None], _Evidence] = {}
         self._slowdown = SlowdownWatch()
         self._is_lockstep = True
@@ -87,6 +88,7 @@ class Verdict:
         first = next(iter(ordinary.values()))
         time, steps = sum(step.wall for step in first), sum(step.steps for step in first)
         self.time, self.steps, self._ranks = self.time + time, self.steps + steps, ordinary.keys()
+        self._time_with_shared_input += time * period.is_input_shared
         if len(first) < FEWEST_STEPS:
             return
         own = {
@@ -95,7 +97,7 @@ class Verdict:
         }
         self._is_lockstep = period.is_lockstep
         comparison = Comparison(own, period.is_lockstep, devices)
-        seen = comparison.observations(has_full_loaders=period.has_full_loaders)
+        seen = comparison.observations(is_input_shared=period.is_input_shared)
         slowdown = self._slowdown.observe(own)
         # One fault is one finding: the rank if there is one, and otherwise that it was not always so.
         if slowdown and not any(found.kind in ("slow_rank", "uneven_work") for found in seen):
@@ -105,6 +107,10 @@ class Verdict:
             evidence.stretch *= key in keyed
         for key, found in keyed.items():
             self._evidence.setdefault(key, _Evidence(first[0].number)).add(found, time, steps)
+
+    @property
+    def is_input_shared(self) -> bool:
+        return self._time_with_shared_input > _MUCH_OF_THE_RUN * self.time
 
     @property
     def stalled(self) -> float:

@@ -93,6 +93,7 @@ class Meter:
         if dataset != self._dataset:
             self._dataset = dataset
             self._flags |= OTHER_DATA
+        self._sampler.loaders.note(batches)
         self._count(0, dataset)
 
     def _on_epoch(self, loader: object) -> None:
@@ -177,6 +178,9 @@ class Meter:
             )
             try:
                 result = method(instance)
+            except StopIteration:
+                sampler.loaders.note(instance, has_ended=True)
+                raise
             finally:
                 sampler.is_in_input, collecting = False, self._gc - collecting
                 waited = perf_counter() - began - collecting

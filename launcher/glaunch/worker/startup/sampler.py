@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
@@ -33,6 +34,36 @@ _USER, _PACKAGE, _TORCH, _STANDARD, _NETWORK, _HIDDEN = range(6)
 _SLOTS, _SLOT_SIZE = 64, 512
 
 
+class LoaderUse:
+    """How busy DataLoaders' workers are, forked or spawned: each batch that is asked for and not ready occupies one."""
+
+    def __init__(self) -> None:
+        self._asked: dict[weakref.ref[Any], tuple[int, int]] = {}
+        """By the queue of ready batches: how many are asked for, and of how many workers."""
+        self._sum, self._count = 0.0, 0
+
+    def note(self, batches: Any, *, has_ended: bool = False) -> None:
+        """The iterator itself is not kept: its workers must end when the script drops it."""
+        if (ready := getattr(batches, "_data_queue", None)) is not None:
+            with suppress(AttributeError, TypeError):
+                asked = 0 if has_ended else batches._tasks_outstanding
+                self._asked[weakref.ref(ready)] = asked, batches._num_workers
+
+    def sample(self) -> None:
+        busiest = 0.0
+        for queue, (asked, workers) in self._asked.copy().items():
+            if (ready := queue()) is None:
+                del self._asked[queue]
+            else:
+                busiest = max(busiest, min((asked - ready.qsize()) / workers, 1))
+        self._sum, self._count = self._sum + busiest, self._count + 1
+
+    def take(self) -> float:
+        """The mean since the last time, from 0 to 1."""
+        use, self._sum, self._count = self._sum / max(self._count, 1), 0, 0
+        return round(use, 2)
+
+
 class Sampler:
     """Made in the main thread. `sample` is for another one."""
 
@@ -48,9 +79,7 @@ class Sampler:
         self._sampled_at, self._cpu, self._collected = time.perf_counter(), time.thread_time(), 0.0
         self._random = os.getpid()  # The script's own generator must not move.
         self._loader_samples = mmap.mmap(-1, _SLOTS * _SLOT_SIZE)
-        self._loader_busy = memoryview(mmap.mmap(-1, 8)).cast("d")
-        """The seconds that loaders' first workers have spent on fetching."""
-        self._reported = self._sampled_at, 0.0
+        self.loaders = LoaderUse()
         self.is_in_input = False
         self.is_sparing = False
         """Quick steps are bound by the host, so each sample delays them."""
@@ -65,6 +94,7 @@ class Sampler:
         return self._interval * (0.5 + self._random / 2**31)
 
     def sample(self) -> None:
+        self.loaders.sample()
         is_in_input, samples = self.is_in_input, self._samples
         site, owner, is_in_model, is_aside = self._place(self._main_frame())
         asked_at = time.perf_counter()
@@ -90,16 +120,14 @@ class Sampler:
         return samples
 
     def report(self) -> dict[str, Any]:
-        """Where the thread was last seen, where a DataLoader's first worker was, and how much of the time."""
+        """Where the thread was last seen, where a DataLoader's first worker was, and how busy all were."""
         sites = []
         for start in range(0, _SLOTS * _SLOT_SIZE, _SLOT_SIZE):
             if self._loader_samples[start]:
                 with suppress(ValueError):
                     sites.append(json.loads(self._loader_samples[start : start + _SLOT_SIZE]))
                 self._loader_samples[start] = 0
-        (then, before), now, busy = self._reported, time.perf_counter(), self._loader_busy[0]
-        self._reported = now, busy
-        return {"at": self._at, "loader": sites, "loader_use": round((busy - before) / (now - then), 2)}
+        return {"at": self._at, "loader": sites, "loader_use": self.loaders.take()}
 
     def queued(self) -> float:
         """Seconds for which the thread has been ready to run, and had no CPU."""
@@ -172,10 +200,8 @@ class Sampler:
         slot = 0
         with suppress(Exception):
             while True:
-                began = time.perf_counter()
                 time.sleep(self.pause())
                 if site := self._site_in_fetch(self._main_frame()):
-                    self._loader_busy[0] += time.perf_counter() - began
                     entry = json.dumps(site).encode().ljust(_SLOT_SIZE)[:_SLOT_SIZE]
                     slot = (slot + 1) % _SLOTS
                     self._loader_samples[slot * _SLOT_SIZE : (slot + 1) * _SLOT_SIZE] = entry

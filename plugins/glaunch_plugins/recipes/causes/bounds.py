@@ -66,10 +66,9 @@ def _findings(
     cause: str | None,
     evidence: str = "",
 ) -> list[glaunch.Finding]:
-    """In each step, the rank that loses least tells what all of them lose."""
-    steps = (
-        phases.group_by("step").agg(lost=col(column).min(), length=col("step_us").mean()).drop_nulls("lost")
-    )
+    """In each step, the rank that loses least tells what all of them lose. A shared wait is lost whole."""
+    lost = col(column).max() if cause == "input" and profile.is_input_shared else col(column).min()
+    steps = phases.group_by("step").agg(lost=lost, length=col("step_us").mean()).drop_nulls("lost")
     if not (steps["length"] > 0).any():
         return []
     share, least = col("lost").sum() / col("length").sum(), _LEAST_SHARES[column]

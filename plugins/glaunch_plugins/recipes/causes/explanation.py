@@ -26,9 +26,11 @@ class Explanation(NamedTuple):
     site: tuple[str, int, str] | None = None
     is_doubtful: bool = False
     """On a busy machine, a healthy rank can look like this."""
+    is_shared: bool = False
+    """All ranks have the fault, and it only showed on these."""
 
     def holds_for(self, share: float) -> bool:
-        return not self.is_doubtful or share >= _BEYOND_NOISE
+        return not self.is_shared and (not self.is_doubtful or share >= _BEYOND_NOISE)
 
     def finding(
         self, kind: str, ranks: list[int], what: str, share: float, first: str = ""
@@ -63,9 +65,8 @@ def explain(
     elif cause == "code":
         found = _of_code(changes, times, here - there)._replace(is_doubtful=on_cpu and here < 2 * there)
     else:
-        found = Explanation(
-            cause, f"{'The loader' if cause == 'input' else 'Garbage collection'} takes {times}."
-        )
+        evidence = f"{'The loader' if cause == 'input' else 'Garbage collection'} takes {times}."
+        found = Explanation(cause, evidence, is_shared=cause == "input" and profile.is_input_shared)
     return found._replace(site=busiest_line(profile, found.cause, own["rank"].unique().to_list(), lost_us))
 
 

@@ -99,6 +99,8 @@ def _stall(
         found = explain(
             profile, tables, own, ordinary.filter(col("rank").is_in(ranks)), lost_us, "in other steps"
         )
+    if found.is_shared:
+        ranks = profile.ranks["rank"].sort().to_list()
     who = f" for {named(ranks)}" if 0 < len(ranks) < profile.ranks.height else ""
     what = f"step {step:,} stalled {glaunch.short_time(lost_us)}{who} ({share:.0%} of the profiled time)"
     return found.finding("stall", ranks, what, share)
