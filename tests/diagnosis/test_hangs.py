@@ -224,6 +224,46 @@ def test_stacks_shows_a_live_job_on_all_nodes_and_does_no_harm(project, request,
     assert project.run("stacks").is_one_message(2, "not running")
 
 
+RESTLESS = """
+    import gc, threading
+    def down(depth): return down(depth - 1) if depth else PAUSE()
+    def other(depth, a=1, b=2, c=3, d=4, e=5): return other(depth - 1) if depth else PAUSE()
+    def work():
+        while not os.path.exists("go"): down(900); other(500)
+"""
+
+
+def look_often(project, script, times):
+    job = project.start(project.script(RESTLESS + script + "ready(); work()"))
+    project.await_ready(1)
+    wait_for(lambda: job.poll() is not None or project.show()["attempts"])
+    answers = [project.run("stacks") for _ in range(times)]
+    project.write("go")
+    assert (result := project.finish(job)).code == 0, result
+    assert all("train.py" in answer.out for answer in answers), answers
+
+
+@pytest.mark.any_torch
+def test_samples_and_stacks_do_no_harm_when_they_start_a_collection(project):
+    script = """
+    import torch
+    PAUSE, main = lambda: time.sleep(0.0005), threading.get_ident()
+    gc.callbacks.append(lambda *_: threading.get_ident() == main or time.sleep(0.002))
+    gc.set_threshold(20, 10**6)
+    """
+    look_often(project, script, 4)
+
+
+def test_the_signal_for_a_stack_does_no_harm_while_other_threads_run(project, without_py_spy):
+    script = """
+    PAUSE = bool
+    threading.Thread(target=work).start()
+    threading.Thread(target=work).start()
+    subprocess.run(["sh", "-c", "for n in $(seq 300); do kill -61 $PPID; sleep 0.002; done"])
+    """
+    look_often(project, script, 1)
+
+
 def test_stacks_of_many_megabytes_do_not_end_the_job(project, without_py_spy):
     script = project.script("""
         name = "f" * 499

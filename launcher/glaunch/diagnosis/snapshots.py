@@ -103,7 +103,7 @@ class SnapshotCollector:
             if can_dump and not self._spied.get(rank) and (rank not in self._stopped or self._may_wake):
                 signalled = True
                 with suppress(OSError):
-                    os.kill(pid, DUMP_SIGNAL)
+                    linux.signal_main_thread(pid, DUMP_SIGNAL)
                     if rank in self._stopped:
                         self._woken.append(pid)
                         os.kill(pid, signal.SIGCONT)

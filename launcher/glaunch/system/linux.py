@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 _SET_PARENT_DEATH_SIGNAL, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
 _SET_IO_SIGNAL = 10
 _READ_CALL = {"x86_64": "0", "aarch64": "63", "riscv64": "63", "ppc64le": "3"}
+_TGKILL_CALL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250}
 
 
 class Process(NamedTuple):
@@ -64,6 +65,11 @@ def kill_group_on_close(group: int) -> tuple[int, ...]:
 def disarm(tripwire: int) -> None:
     """For each descriptor of `kill_group_on_close`, before any is closed."""
     fcntl.fcntl(tripwire, fcntl.F_SETFL, 0)
+
+
+def signal_main_thread(pid: int, number: int) -> None:
+    if libc() and (call := _TGKILL_CALL.get(os.uname().machine)):
+        libc().syscall(call, pid, pid, number)
 
 
 def command_of(pid: int) -> list[str]:

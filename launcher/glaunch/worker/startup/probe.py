@@ -61,7 +61,8 @@ class Line:
         self.on_beat: Callable[[], object] = bool
         self._lock = __import__("_thread").RLock()
         self.send("hello", rank)
-        faulthandler.register(dump_signal, self.socket.fileno())
+        # Reading the stack of another thread that runs can crash.
+        faulthandler.register(dump_signal, self.socket.fileno(), all_threads=False)
         atexit.register(self._say_goodbye)
         os.register_at_fork(after_in_child=self._close)
 
@@ -141,13 +142,11 @@ def show_command(words: "list[str]") -> None:
         pass
 
 
-def stack_of(frame: "FrameType | None") -> "list[list[object]]":
+def stack_of(frames: "list[FrameType]") -> "list[list[object]]":
     """The outermost frame first."""
-    frames: list[list[object]] = []
-    while frame is not None and len(frames) < _DEEPEST_STACK:
-        frames.append([frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name])
-        frame = frame.f_back
-    return frames[::-1]
+    return [[one.f_code.co_filename, one.f_lineno, one.f_code.co_name] for one in frames[:_DEEPEST_STACK]][
+        ::-1
+    ]
 
 
 def exception_chain(error: "BaseException | None") -> "list[dict[str, object]]":

@@ -16,6 +16,9 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+"""If blocked, they would kill the worker without a traceback."""
+
 
 def start(torch: Any, line: Any, probe: Any) -> None:
     collectives = probe.load("collectives")
@@ -36,8 +39,8 @@ def start(torch: Any, line: Any, probe: Any) -> None:
 
 
 def _spawn(run: Callable[[], None]) -> None:
-    """Unknown to `threading`, and born with every signal blocked, so that it takes none of the script's."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    """Unknown to `threading`, and born with signals blocked, so that it takes none of the script's."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
     try:
         _thread.start_new_thread(run, ())
     finally:
@@ -48,6 +51,7 @@ class _ProbeThread:
     def __init__(self, torch: Any, collectives: Any, line: Any, probe: Any) -> None:
         self._torch, self._collectives, self._line, self._probe = torch, collectives, line, probe
         self._is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+        self._frames = probe.load("frames")
         self._has_stepped = False
         self._steps = 0
         self._progress = collectives.progress()
@@ -60,7 +64,7 @@ class _ProbeThread:
     def start_measuring(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
-        sampler = self._probe.load("sampler").Sampler(_spawn)
+        sampler = self._probe.load("sampler").Sampler(_spawn, self._frames.frames_of)
         self._meter = self._probe.load("meter").Meter(self._torch, sampler)
         self._meter.watch()
         self._line.on_beat, self._line.before_leaving = (
@@ -151,12 +155,9 @@ class _ProbeThread:
         """What needs no device goes first, in case the rest never comes."""
         main = threading.main_thread().ident or 0
         steps = self._steps if self._line.interval else None
-        snapshot = {"frames": self._probe.stack_of(sys._current_frames().get(main)), "steps": steps}
+        snapshot = {"frames": self._probe.stack_of(self._frames.frames_of(main)), "steps": steps}
         with suppress(Exception):
-            handled: Any = sys._current_exceptions()[main]
-            snapshot["handling"] = self._probe.exception_chain(
-                handled[1] if isinstance(handled, tuple) else handled
-            )
+            snapshot["handling"] = self._probe.exception_chain(self._frames.exception_handled_by(main))
         for read, is_whole in ((self._collectives.counted, False), (self._collectives.recorded, True)):
             with suppress(Exception):
                 if (calls := read())["groups"]:

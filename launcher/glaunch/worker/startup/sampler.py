@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import _thread
 import fcntl
-import gc
 import json
 import mmap
 import os
 import re
-import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -67,8 +66,10 @@ class LoaderUse:
 class Sampler:
     """Made in the main thread. `sample` is for another one."""
 
-    def __init__(self, spawn: Callable[[Callable[[], None]], None]) -> None:
-        self._main, self._spawn = _thread.get_ident(), spawn
+    def __init__(
+        self, spawn: Callable[[Callable[[], None]], None], frames_of: Callable[[int], list[FrameType]]
+    ) -> None:
+        self._main, self._spawn, self._frames_of = _thread.get_ident(), spawn, frames_of
         self._cpu_clock = time.pthread_getcpuclockid(self._main)
         self._schedstat, self._syscall = _opened("schedstat"), _opened("syscall")
         self._waiting_calls = _WAITING_CALLS.get(os.uname().machine)
@@ -96,7 +97,7 @@ class Sampler:
     def sample(self) -> None:
         self.loaders.sample()
         is_in_input, samples = self.is_in_input, self._samples
-        site, owner, is_in_model, is_aside = self._place(self._main_frame())
+        site, owner, is_in_model, is_aside = self._place(self._frames_of(self._main))
         asked_at = time.perf_counter()
         call = self._system_call()
         now, cpu = time.perf_counter(), time.clock_gettime(self._cpu_clock)
@@ -137,7 +138,7 @@ class Sampler:
             return 0
 
     def note_collection(self, frame: FrameType, seconds: float) -> None:
-        site, _, _, is_aside = self._place(frame)
+        site, _, _, is_aside = self._place(one for one, _ in walk_stack(frame))
         self._samples["gc", is_aside, site] = self._samples.get(("gc", is_aside, site), 0) + seconds
         self._collected += seconds
 
@@ -148,22 +149,11 @@ class Sampler:
             self._functions[key] = _describe(*key)[0], False
             frame = frame.f_back
 
-    def _main_frame(self) -> FrameType | None:
-        # In Python 3.11, a collection inside this call can deadlock the interpreter.
-        must_pause = sys.version_info[:2] == (3, 11) and gc.isenabled()
-        if must_pause:
-            gc.disable()
-        frames = sys._current_frames()
-        if must_pause:
-            gc.enable()
-        del frames[_thread.get_ident()]  # A cycle through this frame would keep the script's tensors alive.
-        return frames.get(self._main)
-
-    def _place(self, frame: FrameType | None) -> tuple[tuple[str, int, str] | None, int, bool, bool]:
+    def _place(self, frames: Iterable[FrameType]) -> tuple[tuple[str, int, str] | None, int, bool, bool]:
         """The user's line, the owner of the innermost frame, and whether that is a model's and is no training."""
         site = fallback = innermost = None
         is_in_model = is_aside = False
-        while frame:
+        for frame in frames:
             key = frame.f_code.co_filename, frame.f_code.co_name
             owner, is_frame_aside = self._functions.get(key) or self._functions.setdefault(
                 key, _describe(*key)
@@ -175,7 +165,6 @@ class Sampler:
                 site = key[0], frame.f_lineno, key[1]
             elif fallback is None and owner == _PACKAGE:
                 fallback = key[0], frame.f_lineno, key[1]
-            frame = frame.f_back
         return site or fallback, _HIDDEN if innermost is None else innermost, is_in_model, is_aside
 
     def _system_call(self) -> bytes:
@@ -201,22 +190,21 @@ class Sampler:
         with suppress(Exception):
             while True:
                 time.sleep(self.pause())
-                if site := self._site_in_fetch(self._main_frame()):
+                if site := self._site_in_fetch(self._frames_of(self._main)):
                     entry = json.dumps(site).encode().ljust(_SLOT_SIZE)[:_SLOT_SIZE]
                     slot = (slot + 1) % _SLOTS
                     self._loader_samples[slot * _SLOT_SIZE : (slot + 1) * _SLOT_SIZE] = entry
 
-    def _site_in_fetch(self, frame: FrameType | None) -> tuple[str, int, str] | None:
+    def _site_in_fetch(self, frames: list[FrameType]) -> tuple[str, int, str] | None:
         """The frames above the fetch are the parent's."""
         site = fallback = None
-        while frame:
+        for frame in frames:
             file, function = frame.f_code.co_filename, frame.f_code.co_name
             if file.endswith("/_utils/fetch.py"):
                 return site or fallback
             owner, _ = self._functions.get((file, function)) or _describe(file, function)
             site = site or ((file, frame.f_lineno, function) if owner == _USER else None)
             fallback = fallback or ((file, frame.f_lineno, function) if owner == _PACKAGE else None)
-            frame = frame.f_back
         return None
 
 

@@ -1,0 +1,42 @@
+"""Looking at another thread's frames while that thread runs.
+
+Python 3.11 can collect garbage inside `f_back` and the calls of `sys`, and let the other thread go on meanwhile.
+It then crashes on a frame that is gone, or deadlocks. So the collector is off during a look.
+A look is one chain of built-in iterators: no other thread can run, and find the collector off or fork with it so.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import methodcaller
+from types import FrameType
+from typing import Any
+
+
+def frames_of(thread: int) -> list[FrameType]:
+    """The innermost first."""
+    innermost = map(methodcaller("get", thread), _calling(sys._current_frames))
+    return _look(takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr)))
+
+
+def exception_handled_by(thread: int) -> BaseException | None:
+    handled = _look(_calling(sys._current_exceptions))[0][thread]
+    error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled
+    return error
+
+
+def _look(items: Iterator[Any]) -> list[Any]:
+    if not gc.isenabled():
+        return list(items)
+    try:
+        return list(chain(_calling(gc.disable), items, _calling(gc.enable)))[1:-1]
+    except BaseException:
+        gc.enable()
+        raise
+
+
+def _calling(function: Callable[[], Any]) -> Iterator[Any]:
+    return starmap(function, [()])
