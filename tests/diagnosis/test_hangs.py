@@ -264,6 +264,21 @@ def test_the_signal_for_a_stack_does_no_harm_while_other_threads_run(project, wi
     look_often(project, script, 1)
 
 
+@pytest.mark.any_torch
+def test_a_worker_that_exits_while_the_probe_is_inside_torch_exits_well(project):
+    script = project.script("""
+        import torch
+        def slow_dump(*_):
+            square, until = torch.ones(300, 300), time.monotonic() + 1
+            mark("asked")
+            while time.monotonic() < until: square.mm(square)
+        torch._C._distributed_c10d._dump_fr_trace_json = slow_dump
+        await_mark("asked")
+    """)
+    result = project.run("--hang-timeout", 10, script)
+    assert (result.code, result.err) == (0, ""), result
+
+
 def test_stacks_of_many_megabytes_do_not_end_the_job(project, without_py_spy):
     script = project.script("""
         name = "f" * 499

@@ -18,6 +18,7 @@ from typing import Any
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 """If blocked, they would kill the worker without a traceback."""
+_LONGEST_WAIT_AT_EXIT = 10
 
 
 def start(torch: Any, line: Any, probe: Any) -> None:
@@ -27,7 +28,7 @@ def start(torch: Any, line: Any, probe: Any) -> None:
     with suppress(Exception):
         reader = collectives.Collectives(torch, probe.load("recorder"), counts_calls=bool(line.interval))
         watcher = _ProbeThread(torch, reader, line, probe)
-        line.before_failing = watcher.tell_last_calls
+        line.before_failing, line.before_leaving = watcher.tell_last_calls, watcher.stop
         with suppress(Exception):
             watcher.start_measuring()
         _spawn(watcher.run)
@@ -56,6 +57,7 @@ class _ProbeThread:
         self._steps = 0
         self._progress = collectives.progress()
         self._meter: Any = None
+        self._working, self._is_stopping = _thread.allocate_lock(), False
         self._chores: list[list[Any]] = []
         """Each is when it is due, what to do, and what gives the pause after it."""
         if line.interval:
@@ -67,10 +69,7 @@ class _ProbeThread:
         sampler = self._probe.load("sampler").Sampler(_spawn, self._frames.frames_of)
         self._meter = self._probe.load("meter").Meter(self._torch, sampler)
         self._meter.watch()
-        self._line.on_beat, self._line.before_leaving = (
-            self._meter.beat,
-            functools.partial(self._report, True),
-        )
+        self._line.on_beat = self._meter.beat
         self._repeat(sampler.sample, sampler.pause)
         pause = min(max(int(os.environ.get("WORLD_SIZE", "1")) / 128, 1), 8)
         self._repeat(self._report, lambda: max(pause, 2 * sampler.is_sparing))
@@ -86,17 +85,25 @@ class _ProbeThread:
         with suppress(Exception):
             questions = select.poll()
             questions.register(self._line.socket.fileno(), select.POLLIN)
-            while self._line.is_open:
+            while self._line.is_open and not self._is_stopping:
                 chore = min(self._chores, key=lambda one: one[0], default=None)
                 if not questions.poll(max(chore[0] - time.monotonic(), 0) * 1000 if chore else None):
                     assert chore is not None
-                    with suppress(Exception):
+                    with self._working, suppress(Exception):
                         chore[1]()
                     chore[0] = time.monotonic() + chore[2]()
                 elif requests := self._line.socket.recv(1 << 16):
-                    self._obey(requests)
+                    with self._working:
+                        self._obey(requests)
                 else:
                     return
+
+    def stop(self) -> None:
+        """A thread that comes back from torch while Python shuts down aborts the process."""
+        if self._line.is_open:
+            self._is_stopping = True
+            self._working.acquire(timeout=_LONGEST_WAIT_AT_EXIT)
+            self._report(is_last=True)
 
     def _repeat(self, action: Callable[[], None], pause: Callable[[], float]) -> None:
         self._chores.append([time.monotonic() + pause(), action, pause])
@@ -111,7 +118,7 @@ class _ProbeThread:
         if any(line and not line.startswith(b"{") for line in lines):
             self._send_snapshot()
 
-    def _report(self, is_last: bool = False) -> None:
+    def _report(self, *, is_last: bool = False) -> None:
         """If glaunch is not reading, the measurements wait: the script must never block on them."""
         with suppress(Exception):
             room = select.poll()
