@@ -51,6 +51,28 @@ def test_a_spare_takes_the_rank_of_a_dead_node_and_the_others_keep_theirs(projec
     assert f"takes node rank {lost} from node {lost} (" in results[-1].err
 
 
+def test_a_spare_that_hears_of_steps_before_its_own_workers_start_still_measures(project, start):
+    project.write(
+        "late.py",
+        """
+        import os, time
+        if os.environ["NODE"] == "2":
+            while not os.path.exists("reported"): time.sleep(0.05)
+        """,
+    )
+    project.script("""
+        import glaunch, torch
+        if not os.path.exists(f"ready{RANK}"): ready(); linger()
+        for _ in range(30): glaunch.heartbeat(); time.sleep(0.1)
+        mark("reported")
+    """)
+    first, *others = start("--preload", "late", "train.py")
+    project.await_ready(2)
+    first.kill()
+    results = list(map(project.finish, others))
+    assert [(result.code, "no longer measured" in result.err) for result in results] == [(0, False)] * 2
+
+
 def test_a_node_that_is_started_again_becomes_a_spare(project, start):
     first, second, third = start("train.py")
     project.await_marks("0.has.0.of.2", "1.has.1.of.2")

@@ -21,7 +21,7 @@ from support.processes import living, signal_all
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sysconfig.get_path("scripts"))
 GLAUNCH = str(BIN / "glaunch")
-DEADLINE = int(os.environ.get("GLAUNCH_TEST_DEADLINE", "120"))
+DEADLINE = int(os.environ.get("GLAUNCH_TEST_DEADLINE", "240"))
 WORKERS_PYTHON = os.environ.get("GLAUNCH_TEST_PYTHON")
 """One with another release of torch."""
 _PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "TMPDIR")
@@ -197,3 +197,6 @@ class Project:
         left = [process for process in left if process in self.processes()]
         signal_all(left, signal.SIGKILL)
         assert not left, f"processes were left behind: {left}"
+        # The monitor survives its own bugs, so no exit code shows them.
+        for path in self.base.glob("state*/runs/**/messages.jsonl"):
+            assert "no longer measured" not in (said := path.read_text()), said

@@ -45,11 +45,13 @@ class Monitoring:
         self._job: JobMonitor | None = None
         self._plan: Plan | None = None
         self._number, self._first_began = 0, 0.0
+        self._is_first, self._pause = False, 1.0
         self._cancel: Callable[[], object] | None = None
         self._unsent: list[dict[str, Any]] = []
         self._told: set[object] = set()
         self._profile: str | None = None
         """The folder of a profile whose traces the node of rank 0 is still to be sent."""
+        self._profiled_steps: list[int] = []
         self._is_broken = self.evicts_slow_nodes = False
 
     def begin_attempt(self, number: int, plan: Plan) -> None:
