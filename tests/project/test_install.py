@@ -89,6 +89,7 @@ def test_the_wheel(project, built, version):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_newcomers_path(project, built):
     folder = environment_with(built, project.base / "venv", THIS_VERSION, "tools")
     glaunch = {"program": [folder / "glaunch"]}
