@@ -200,6 +200,42 @@ def test_the_probe_changes_no_result_and_causes_no_compilation(project):
     assert (project.show()["steps"], project.show()["findings"]) == (None, [])
 
 
+@pytest.mark.any_torch
+@pytest.mark.parametrize("flags", [(), pytest.param(("--profile",), marks=pytest.mark.kineto)])
+def test_what_a_signal_handler_raises_is_never_lost(project, flags):
+    steps = """
+    import gc
+    class Preempted(Exception): pass
+    def preempt(*_): raise Preempted
+    signal.signal(signal.SIGALRM, preempt)
+    def is_raised_in(work, after):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, after)
+            while signal.getitimer(signal.ITIMER_REAL)[0]: work()
+            time.sleep(1)
+        except Preempted:
+            return True
+    for _ in range(6): optimizer.step()
+    assert is_raised_in(gc.collect, 0.005)
+    for _ in range(3): optimizer.step()
+    torch.profiler.profile.export_chrome_trace = lambda *_: time.sleep(5)
+    assert is_raised_in(optimizer.step, 0.5)
+    """
+    result = project.run(*flags, project.script(TRAINING + steps))
+    assert (result.code, "Exception ignored" in result.err) == (0, False), result
+
+
+def test_a_collection_is_placed_at_its_line(project):
+    steps = """
+    import gc
+    def tidy_up(): gc.collect()
+    for _ in range(16): tidy_up(); time.sleep(0.02); optimizer.step()
+    """
+    result = project.run(project.script(TRAINING + steps))
+    found = list(map(brief, project.show()["findings"]))
+    assert ["host_bound", [0], "gc", "train.py", "tidy_up"] in found, result
+
+
 def test_a_restart_counts_against_the_goodput(project):
     project.script(
         TRAINING + "    for _ in range(12): optimizer.step(); time.sleep(0.01)\n    sys.exit(ATTEMPT == 0)"

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import _thread
 import functools
-import gc
 import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from operator import sub
 from time import perf_counter, thread_time
 from typing import Any
 
@@ -25,13 +25,12 @@ _LONG_STEP = 0.2
 _SHORT_WAIT = 0.0005
 _TAKES_OVER_AFTER = 10
 _MOST_SOURCES = 10_000
-_NOTABLE_COLLECTION = 0.002
 
 
 class Meter:
-    def __init__(self, torch: Any, sampler: Any) -> None:
-        self._torch, self._sampler = torch, sampler
-        self._main = _thread.get_ident()
+    def __init__(self, torch: Any, sampler: Any, collection_clock: Any) -> None:
+        self._torch, self._sampler, self._collected = torch, sampler, collection_clock.seconds
+        self._main, self._profiler = _thread.get_ident(), torch.autograd.profiler
         self._is_compiling = (
             getattr(getattr(torch, "compiler", None), "is_compiling", None)
             or getattr(torch._utils, "is_compiling", None)
@@ -44,8 +43,8 @@ class Meter:
         self._per_row = 1
         self._burst_began = self._stepped_at = 0.0
         self._has_short_waits = False
-        self._input = self._input_cpu = self._gc = self._gc_began = 0.0
-        self._last = (perf_counter(), thread_time(), 0.0)
+        self._input = self._input_cpu = 0.0
+        self._last = (perf_counter(), thread_time(), 0.0, 0.0)
         self._rows: deque[list[Any]] = deque(maxlen=5000)
         self._device: str | None = None
         self.window: Any = None
@@ -53,7 +52,6 @@ class Meter:
 
     def watch(self) -> None:
         optimizers, data = sys.modules["torch.optim.optimizer"], sys.modules["torch.utils.data.dataloader"]
-        gc.callbacks.append(self._on_collection)
         self._time_input(data._BaseDataLoaderIter, "__next__", self._on_batch)
         self._time_input(data.DataLoader, "__iter__", self._on_epoch)
         optimizers.register_optimizer_step_pre_hook(self._before_step)
@@ -120,27 +118,28 @@ class Meter:
             and not self.window
         ):
             return
-        with suppress(Exception):
-            self._end_row()
-            self._choose_rows(place)
-            if self.window and self.window.on_step(self._steps):
-                self.window = None
+        # These cannot fail, and a guard would also swallow what the script's signal handlers raise.
+        self._end_row()
+        self._choose_rows(place)
+        if self._steps <= 2:
+            with suppress(Exception):
+                self._sampler.note_loop(sys._getframe())
+                self._device = self._find_device()
+        if self.window and self.window.on_step(self._steps):
+            self.window = None
 
     def _end_row(self) -> None:
-        now = perf_counter(), thread_time(), self._sampler.queued()
-        wall, cpu, queued = now[0] - self._last[0], now[1] - self._last[1], now[2] - self._last[2]
+        now = perf_counter(), thread_time(), self._sampler.queued(), self._collected()
+        wall, cpu, queued, collected = map(sub, now, self._last)
         count = self._steps - self._timed
-        if self.window or getattr(self._torch.autograd.profiler, "_is_profiler_enabled", False):
+        if self.window or getattr(self._profiler, "_is_profiler_enabled", False):
             self._flags |= PROFILED
-        times = (wall, self._input, self._gc, max(cpu - self._input_cpu - self._gc, 0), queued)
+        times = (wall, self._input, collected, max(cpu - self._input_cpu - collected, 0), queued)
         self._rows.append(
             [self._steps, count, *[round(t * 1e6) for t in times], self._flags, self._sampler.take()]
         )
         self._last, self._timed, self._has_short_waits = now, self._steps, self._input < _SHORT_WAIT * count
-        self._input = self._input_cpu = self._gc = self._flags = 0
-        if self._steps <= 2:
-            self._sampler.note_loop(sys._getframe())
-            self._device = self._find_device()
+        self._input = self._input_cpu = self._flags = 0
 
     def _choose_rows(self, place: int) -> None:
         """By the second half of each burst, which ranks that wait for each other all time alike."""
@@ -174,7 +173,7 @@ class Meter:
             began, cpu, collecting = (
                 perf_counter(),
                 None if self._has_short_waits else thread_time(),
-                self._gc,
+                self._collected(),
             )
             try:
                 result = method(instance)
@@ -182,7 +181,7 @@ class Meter:
                 sampler.loaders.note(instance, has_ended=True)
                 raise
             finally:
-                sampler.is_in_input, collecting = False, self._gc - collecting
+                sampler.is_in_input, collecting = False, self._collected() - collecting
                 waited = perf_counter() - began - collecting
                 self._input += waited
                 self._input_cpu += (
@@ -192,13 +191,3 @@ class Meter:
             return result
 
         setattr(owner, name, timed)
-
-    def _on_collection(self, phase: str, info: object) -> None:
-        if phase == "start":
-            self._gc_began = perf_counter()
-            return
-        seconds = perf_counter() - self._gc_began
-        self._gc += seconds
-        if seconds > _NOTABLE_COLLECTION:
-            with suppress(Exception):
-                self._sampler.note_collection(sys._getframe(), seconds)

@@ -250,7 +250,7 @@ def start() -> None:
             load("probe_thread").start(torch, line, sys.modules[__name__])
         if profile:
             first, last, folder = profile.split(":", 2)
-            load("profiling").Window(torch, load("collectives"), int(first), int(last), folder).watch()
+            load("profiling").Window(torch, load, int(first), int(last), folder).watch()
 
     if line or profile:
         AfterImport("torch", watch)

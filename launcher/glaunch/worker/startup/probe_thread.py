@@ -66,8 +66,9 @@ class _ProbeThread:
     def start_measuring(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
-        sampler = self._probe.load("sampler").Sampler(_spawn, self._frames.frames_of)
-        self._meter = self._probe.load("meter").Meter(self._torch, sampler)
+        clock = self._probe.load("collector").CollectionClock()
+        sampler = self._probe.load("sampler").Sampler(_spawn, self._frames.frames_of, clock)
+        self._meter = self._probe.load("meter").Meter(self._torch, sampler, clock)
         self._meter.watch()
         self._line.on_beat = self._meter.beat
         self._repeat(sampler.sample, sampler.pause)
@@ -114,7 +115,7 @@ class _ProbeThread:
         for line in lines:
             if line.startswith(b"{") and self._meter and not self._meter.window:
                 window = self._probe.load("profiling").Window
-                self._meter.window = window(self._torch, self._probe.load("collectives"), **json.loads(line))
+                self._meter.window = window(self._torch, self._probe.load, **json.loads(line))
         if any(line and not line.startswith(b"{") for line in lines):
             self._send_snapshot()
 

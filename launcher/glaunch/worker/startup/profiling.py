@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import atexit
 import functools
-import gc
 import json
 import os
 import re
+import signal
 import warnings
 from collections.abc import Callable
 from importlib import import_module
+from traceback import walk_tb
 from typing import Any
 
 
 class Window:
     """Step N ends with the Nth step of the first optimizer. A window of 0 to 0 is the whole run."""
 
-    def __init__(self, torch: Any, collectives: Any, first: int, last: int, folder: str) -> None:
-        self._collectives = collectives
+    def __init__(self, torch: Any, load: Callable[[str], Any], first: int, last: int, folder: str) -> None:
+        self._collectives, self._collector = load("collectives"), load("collector")
         self._torch, self._first, self._last = torch, first, last
         self._rank = int(os.environ.get("RANK", "0"))
         self._folder, self._pid = folder, os.getpid()
@@ -26,7 +27,7 @@ class Window:
         self._optimizer: int | None = None
         self._profiler: Any = None
         self._label: Any = None
-        self._collection: Any = None
+        self._stop_marking: Callable[[], object] = bool
         self._groups: dict[str, dict[str, str]] = {}
         self._is_over = self._is_busy = self._has_saved = self._is_installed = False
 
@@ -38,12 +39,16 @@ class Window:
     def on_step(self, steps: int) -> bool:
         """In place of `watch`, for a job that runs already. Says whether the window is over."""
         self._steps = steps
-        if not self._is_installed and self._torch.autograd._profiler_enabled():
-            self._safely(lambda: self._finish("another profiler is running"))
-        elif not self._is_installed and steps >= self._first:
-            self._safely(lambda: self._finish("the request came too late"))
-        self._safely(self._advance if self._is_installed else self._install)
+        self._safely(self._advance if self._is_installed else self._install_if_possible)
         return self._is_over
+
+    def _install_if_possible(self) -> None:
+        if self._torch.autograd._profiler_enabled():
+            self._finish("another profiler is running")
+        elif self._steps >= self._first:
+            self._finish("the request came too late")
+        else:
+            self._install()
 
     def _hook_optimizers(self) -> None:
         import_module("torch.optim.optimizer").register_optimizer_step_post_hook(self._on_step)
@@ -81,6 +86,8 @@ class Window:
                 warnings.simplefilter("ignore")
                 action()
         except Exception as error:
+            if _is_from_signal_handler(error):
+                raise
             self._is_over = True
             self._write_status(f"{type(error).__name__}: {error}")
         finally:
@@ -88,27 +95,25 @@ class Window:
 
     def _advance(self) -> None:
         self._end_label()
-        if self._last and self._steps == self._last:
+        if self._last and self._steps >= self._last:
             self._finish()
             return
         # A step early, so that the profiler's own start-up is not in the window.
         if self._profiler is None and self._steps >= self._first - 2:
             self._profiler = self._torch.profiler.profile(record_shapes=True)
             self._profiler.start()
-            gc.callbacks.append(self._mark_collection)
+            self._mark_collections()
         if self._profiler is not None:
             self._note_groups()
         if self._last and self._steps + 1 >= self._first:
             self._label = self._torch.profiler.record_function(f"ProfilerStep#{self._steps + 1}")
             self._label.__enter__()
 
-    def _mark_collection(self, phase: str, info: dict[str, int]) -> None:
-        """The youngest generation takes no time. These two functions bypass the dispatcher and its modes."""
-        if phase == "start" and info["generation"] and os.getpid() == self._pid:
-            self._collection = self._torch.autograd._record_function_with_args_enter("Python GC")
-        elif self._collection is not None:
-            self._torch.autograd._record_function_with_args_exit(self._collection)
-            self._collection = None
+    def _mark_collections(self) -> None:
+        """These two functions bypass the dispatcher and its modes."""
+        autograd = self._torch.autograd
+        begin = functools.partial(autograd._record_function_with_args_enter, "Python GC")
+        self._stop_marking = self._collector.mark_collections(begin, autograd._record_function_with_args_exit)
 
     def _end_label(self) -> None:
         if self._label is not None:
@@ -121,7 +126,7 @@ class Window:
             if self._label is not None:
                 self._profiler.add_metadata_json("unfinishedStep", str(self._steps + 1))
             self._end_label()
-            gc.callbacks.remove(self._mark_collection)
+            self._stop_marking()
             self._profiler.stop()
             if problem is None and self._steps >= self._first:
                 self._save()
@@ -179,3 +184,9 @@ class Window:
         partial = os.path.join(self._folder, f".{name}")
         write(partial)
         os.replace(partial, os.path.join(self._folder, name))
+
+
+def _is_from_signal_handler(error: Exception) -> bool:
+    """Then it is the script's own, and only happened to be raised here."""
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in walk_tb(error.__traceback__))

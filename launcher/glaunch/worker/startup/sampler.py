@@ -10,9 +10,8 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -24,7 +23,7 @@ _WAITING_CALLS = {
     "x86_64": (b"202", b"7", b"271", b"16", b"24", b"219", b"232", b"281"),
     "aarch64": (b"98", b"73", b"29", b"124", b"128", b"22"),
 }
-_HOLDS_THE_GIL = 0.003
+_HOLDS_THE_GIL, _NOTABLE_COLLECTION = 0.003, 0.002
 _ASIDE_FUNCTION = r"(?i)(^|_)(eval[a-z]*|val|valid[a-z]*|test|predict[a-z]*|save|ckpt|checkpoint)(_|$)"
 _ASIDE_OF_TORCH = (
     r"/torch/(serialization|distributed/checkpoint/|_dynamo/convert_frame|_inductor/compile|profiler/)"
@@ -67,8 +66,12 @@ class Sampler:
     """Made in the main thread. `sample` is for another one."""
 
     def __init__(
-        self, spawn: Callable[[Callable[[], None]], None], frames_of: Callable[[int], list[FrameType]]
+        self,
+        spawn: Callable[[Callable[[], None]], None],
+        frames_of: Callable[[int], list[FrameType]],
+        collection_clock: Any,
     ) -> None:
+        self._collection_clock, self._due = collection_clock, 0.0
         self._main, self._spawn, self._frames_of = _thread.get_ident(), spawn, frames_of
         self._cpu_clock = time.pthread_getcpuclockid(self._main)
         self._schedstat, self._syscall = _opened("schedstat"), _opened("syscall")
@@ -92,12 +95,19 @@ class Sampler:
         """Until the next sample. It varies, so that samples do not keep time with the steps."""
         self._random = (self._random * 1103515245 + 12345) % 2**31
         self._interval = _SPARING_INTERVAL if self.is_sparing else _INTERVAL
-        return self._interval * (0.5 + self._random / 2**31)
+        seconds = self._interval * (0.5 + self._random / 2**31)
+        self._due = time.perf_counter() + seconds
+        return seconds
 
     def sample(self) -> None:
         self.loaders.sample()
         is_in_input, samples = self.is_in_input, self._samples
         site, owner, is_in_model, is_aside = self._place(self._frames_of(self._main))
+        collected = self._collection_clock.seconds() - self._collected
+        # A collection holds the GIL, so a sample that is due meanwhile is taken at the line that started it.
+        if collected > _NOTABLE_COLLECTION and self._collection_clock.last_end() > self._due:
+            samples["gc", is_aside, site] = samples.get(("gc", is_aside, site), 0) + collected
+        self._collected += collected
         asked_at = time.perf_counter()
         call = self._system_call()
         now, cpu = time.perf_counter(), time.clock_gettime(self._cpu_clock)
@@ -111,8 +121,8 @@ class Sampler:
         else:
             kind = "python" if now - asked_at > _HOLDS_THE_GIL else "code"
         # A late sample stands for more time, unless the whole process stood still.
-        seconds = min(now - self._sampled_at, 1.5 * self._interval + cpu - self._cpu) - self._collected
-        self._sampled_at, self._cpu, self._collected, self._at = now, cpu, 0, site
+        seconds = min(now - self._sampled_at, 1.5 * self._interval + cpu - self._cpu) - collected
+        self._sampled_at, self._cpu, self._at = now, cpu, site
         if seconds > 0 and len(samples) < 1000:
             samples[kind, is_aside, site] = samples.get((kind, is_aside, site), 0) + seconds
 
@@ -137,11 +147,6 @@ class Sampler:
         except (OSError, ValueError, IndexError):
             return 0
 
-    def note_collection(self, frame: FrameType, seconds: float) -> None:
-        site, _, _, is_aside = self._place(one for one, _ in walk_stack(frame))
-        self._samples["gc", is_aside, site] = self._samples.get(("gc", is_aside, site), 0) + seconds
-        self._collected += seconds
-
     def note_loop(self, frame: FrameType | None) -> None:
         """A function around the steps is no pause, even if it is called train_and_evaluate."""
         while frame:
@@ -149,7 +154,7 @@ class Sampler:
             self._functions[key] = _describe(*key)[0], False
             frame = frame.f_back
 
-    def _place(self, frames: Iterable[FrameType]) -> tuple[tuple[str, int, str] | None, int, bool, bool]:
+    def _place(self, frames: list[FrameType]) -> tuple[tuple[str, int, str] | None, int, bool, bool]:
         """The user's line, the owner of the innermost frame, and whether that is a model's and is no training."""
         site = fallback = innermost = None
         is_in_model = is_aside = False

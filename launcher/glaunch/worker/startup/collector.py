@@ -1,0 +1,56 @@
+"""Watching Python's garbage collector, without running any Python code in its callbacks.
+
+Python would run a waiting signal handler inside such code, and then drop what the handler raises.
+A Ctrl-C, or a `sys.exit()` that leads to a checkpoint, would be lost. So callbacks are made of built-in iterators.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate, cycle, repeat, starmap
+from operator import mul
+from time import perf_counter
+from typing import Any
+
+
+class CollectionClock:
+    def __init__(self) -> None:
+        self._sums = deque([0.0, 0.0], maxlen=2)
+        """The last two. Each start's time is subtracted, and each stop's is added."""
+        times = map(mul, starmap(perf_counter, repeat(())), cycle((-1, 1)))
+        ticks = map(self._sums.append, accumulate(times))
+        gc.callbacks.append(_callback(ticks, ticks))
+
+    def seconds(self) -> float:
+        """In all collections that have ended."""
+        return max(self._sums)
+
+    def last_end(self) -> float:
+        """By `perf_counter`. It is negative during a collection."""
+        return self._sums[1] - self._sums[0]
+
+
+def mark_collections(begin: Callable[[], Any], end: Callable[[Any], object]) -> Callable[[], None]:
+    """Both must be native functions, and `end` gets what `begin` gave. Gives the function that stops it."""
+    open_marks: list[Any] = []
+    callback = _callback(
+        map(open_marks.append, starmap(begin, repeat(()))), map(end, starmap(open_marks.pop, repeat(())))
+    )
+
+    def stop() -> None:
+        if callback in gc.callbacks:
+            gc.callbacks.remove(callback)
+
+    gc.callbacks.append(callback)
+    os.register_at_fork(after_in_child=stop)
+    return stop
+
+
+def _callback(starts: Iterator[Any], stops: Iterator[Any]) -> Callable[..., Any]:
+    """It is called with the phase and a dict, which `getattr` takes as a name and a default."""
+    phases = {"start": property(partial(next, starts)), "stop": property(partial(next, stops))}
+    return partial(getattr, type("Phases", (), phases)())
