@@ -11,15 +11,16 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from itertools import accumulate, chain, repeat, starmap, takewhile
-from operator import methodcaller
-from types import FrameType
+from operator import attrgetter, methodcaller
+from types import CodeType
 from typing import Any
 
 
-def frames_of(thread: int) -> list[FrameType]:
-    """The innermost first."""
+def frames_of(thread: int) -> list[tuple[CodeType, int]]:
+    """Each frame's code and line, the innermost first. The frame itself would keep the script's variables alive."""
     innermost = map(methodcaller("get", thread), _calling(sys._current_frames))
-    return _look(takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr)))
+    frames = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
+    return _look(map(attrgetter("f_code", "f_lineno"), frames))
 
 
 def exception_handled_by(thread: int) -> BaseException | None:

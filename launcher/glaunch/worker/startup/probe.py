@@ -12,7 +12,7 @@ import time
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import FrameType, ModuleType, TracebackType
+    from types import CodeType, ModuleType, TracebackType
     from typing import Any
 
 _HERE = os.path.dirname(__file__)
@@ -142,11 +142,9 @@ def show_command(words: "list[str]") -> None:
         pass
 
 
-def stack_of(frames: "list[FrameType]") -> "list[list[object]]":
+def stack_of(frames: "list[tuple[CodeType, int]]") -> "list[list[object]]":
     """The outermost frame first."""
-    return [[one.f_code.co_filename, one.f_lineno, one.f_code.co_name] for one in frames[:_DEEPEST_STACK]][
-        ::-1
-    ]
+    return [[code.co_filename, line, code.co_name] for code, line in frames[:_DEEPEST_STACK]][::-1]
 
 
 def exception_chain(error: "BaseException | None") -> "list[dict[str, object]]":

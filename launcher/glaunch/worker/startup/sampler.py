@@ -12,7 +12,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 _INTERVAL, _SPARING_INTERVAL = 0.05, 0.15
@@ -68,7 +68,7 @@ class Sampler:
     def __init__(
         self,
         spawn: Callable[[Callable[[], None]], None],
-        frames_of: Callable[[int], list[FrameType]],
+        frames_of: Callable[[int], list[tuple[CodeType, int]]],
         collection_clock: Any,
     ) -> None:
         self._collection_clock, self._due = collection_clock, 0.0
@@ -154,12 +154,14 @@ class Sampler:
             self._functions[key] = _describe(*key)[0], False
             frame = frame.f_back
 
-    def _place(self, frames: list[FrameType]) -> tuple[tuple[str, int, str] | None, int, bool, bool]:
+    def _place(
+        self, frames: list[tuple[CodeType, int]]
+    ) -> tuple[tuple[str, int, str] | None, int, bool, bool]:
         """The user's line, the owner of the innermost frame, and whether that is a model's and is no training."""
         site = fallback = innermost = None
         is_in_model = is_aside = False
-        for frame in frames:
-            key = frame.f_code.co_filename, frame.f_code.co_name
+        for code, line in frames:
+            key = code.co_filename, code.co_name
             owner, is_frame_aside = self._functions.get(key) or self._functions.setdefault(
                 key, _describe(*key)
             )
@@ -167,9 +169,9 @@ class Sampler:
             if innermost is None and owner != _HIDDEN:
                 innermost, is_in_model = owner, key[1] == "forward"
             if site is None and owner == _USER:
-                site = key[0], frame.f_lineno, key[1]
+                site = key[0], line, key[1]
             elif fallback is None and owner == _PACKAGE:
-                fallback = key[0], frame.f_lineno, key[1]
+                fallback = key[0], line, key[1]
         return site or fallback, _HIDDEN if innermost is None else innermost, is_in_model, is_aside
 
     def _system_call(self) -> bytes:
@@ -200,16 +202,16 @@ class Sampler:
                     slot = (slot + 1) % _SLOTS
                     self._loader_samples[slot * _SLOT_SIZE : (slot + 1) * _SLOT_SIZE] = entry
 
-    def _site_in_fetch(self, frames: list[FrameType]) -> tuple[str, int, str] | None:
+    def _site_in_fetch(self, frames: list[tuple[CodeType, int]]) -> tuple[str, int, str] | None:
         """The frames above the fetch are the parent's."""
         site = fallback = None
-        for frame in frames:
-            file, function = frame.f_code.co_filename, frame.f_code.co_name
+        for code, line in frames:
+            file, function = code.co_filename, code.co_name
             if file.endswith("/_utils/fetch.py"):
                 return site or fallback
             owner, _ = self._functions.get((file, function)) or _describe(file, function)
-            site = site or ((file, frame.f_lineno, function) if owner == _USER else None)
-            fallback = fallback or ((file, frame.f_lineno, function) if owner == _PACKAGE else None)
+            site = site or ((file, line, function) if owner == _USER else None)
+            fallback = fallback or ((file, line, function) if owner == _PACKAGE else None)
         return None
 
 
