@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.processes import in_state, named, signal_all
+from support.processes import in_state, signal_all
 from support.project import GLAUNCH, wait_for
 
 STUBBORN = """
@@ -144,7 +144,7 @@ def test_ctrl_z_suspends_the_workers_too(project):
 def test_nothing_wakes_glaunch_while_the_workers_sleep(project):
     job = project.start("--nproc-per-node", 2, project.script("print('hello'); ready(); linger()"))
     project.await_ready(2)
-    own = [job, *project.processes(named("job-keeper"))]
+    own = [psutil.Process(job.pid), *psutil.Process(job.pid).children()]
 
     def switches():
         files = [file for process in own for file in Path(f"/proc/{process.pid}/task").glob("*/status")]

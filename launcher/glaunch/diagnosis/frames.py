@@ -67,7 +67,7 @@ def last_line(text: str) -> str:
 
 
 def dumped_stack(text: str, *, is_fatal: bool) -> Frames:
-    """From faulthandler's text: the thread that crashed, or else the main one, which it lists last."""
+    """From faulthandler's text: the thread that crashed, or else the main one, which is last or alone."""
     text = _DECORATION.sub("", text)
     if is_fatal:
         text = text.rpartition("Fatal Python error: ")[2] if "Fatal Python error: " in text else ""
