@@ -225,6 +225,51 @@ def test_what_a_signal_handler_raises_is_never_lost(project, flags):
     assert (result.code, "Exception ignored" in result.err) == (0, False), result
 
 
+AT_EVERY_CALL = """
+    import glaunch
+    class Preempted(TimeoutError, ValueError, TypeError, RuntimeError): pass
+    class Handler:
+        def __call__(self, number, frame):
+            signal.signal(number, signal.SIG_DFL)
+            raise Preempted
+    def named_handler(*unused):
+        del unused
+        raise Preempted
+    signal.signal(signal.SIGALRM, Handler())
+    signal.signal(signal.SIGUSR1, named_handler)
+    worker, folder = os.getpid(), os.path.dirname(sys.modules["_glaunch_probe"].__file__)
+    tried = set()
+
+    def signal_a_copy(frame, event, _):
+        place = frame.f_code.co_filename, frame.f_lineno
+        if event in ("call", "c_return") and place[0].startswith(folder) and place not in tried:
+            if os.getpid() == worker and frame.f_code.co_name != "_count_fork":
+                tried.add(place)
+                if (copy := os.fork()) == 0:
+                    signal.raise_signal((signal.SIGALRM, signal.SIGUSR1)[len(tried) % 2])
+                elif os.waitpid(copy, 0)[1]:
+                    print("lost at", *place, flush=True)
+    try:
+        sys.setprofile(signal_a_copy)
+        import torch
+        for _ in torch.utils.data.DataLoader(range(3)):
+            glaunch.heartbeat()
+        sys.setprofile(None)
+    except Preempted:
+        os._exit(0)
+    if os.getpid() != worker:
+        os._exit(1)
+    print(*sorted({os.path.basename(file) for file, _ in tried}))
+"""
+
+
+def test_a_signal_is_never_lost_at_any_call_of_the_probes(project):
+    """Python runs handlers as a function starts and as a native one returns. A fork tries each such place."""
+    result = project.run("--hang-timeout", 200, project.script(AT_EVERY_CALL))
+    assert (result.code, re.findall("lost at .*", result.out)) == (0, []), result
+    assert {"probe.py", "store.py", "collectives.py", "meter.py", "sampler.py"} <= set(result.out.split())
+
+
 def test_a_collection_is_placed_at_its_line(project):
     steps = """
     import gc

@@ -7,8 +7,9 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
+
+Guard = sys.modules["_glaunch_probe"].Guard
 
 _ENTRIES = "2000"
 _SIZE_NAMES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -44,7 +45,7 @@ def turn_recorders_on(torch: Any) -> None:
 def dumps(*, with_entries: bool) -> Iterator[tuple[str, Any]]:
     """Each recorder's function and dump. A device's comes last."""
     for package, function in _RECORDERS:
-        with suppress(Exception):
+        with Guard(Exception):
             dump = getattr(sys.modules[package]._C._distributed_c10d, function)
             yield function, json.loads(dump(with_entries, False))
 
@@ -56,10 +57,10 @@ class Collectives:
         """By group: how many it has posted, under keys such as `send 3`."""
         self._calls = 0
         self._is_capturing = False
-        with suppress(Exception):
+        with Guard(Exception):
             for name in (*_TRANSFERS, *(_COLLECTIVES if counts_calls else ())):
                 self._count(torch.distributed.ProcessGroup, name)
-        with suppress(Exception):
+        with Guard(Exception):
             graph = torch.cuda.CUDAGraph
             self._note_capture(graph, "capture_begin", True)
             self._note_capture(graph, "capture_end", False)
@@ -121,7 +122,7 @@ class Collectives:
         }
 
     def _world(self, table: str) -> dict[Any, Any]:
-        with suppress(Exception):
+        with Guard(Exception):
             return dict(getattr(self._torch.distributed.distributed_c10d._world, table))
         return {}
 
@@ -133,7 +134,7 @@ class Collectives:
     def _counts(self) -> dict[str, int]:
         counts = {}
         for group, name in self._groups().items():
-            with suppress(Exception):
+            with Guard(Exception):
                 counts[name] = group._get_sequence_number_for_group()
         return counts
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import socket
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
+
+Guard = sys.modules["_glaunch_probe"].Guard
 
 
 def share_input(pdb: Any, line: Any) -> None:
@@ -19,7 +22,7 @@ def share_input(pdb: Any, line: Any) -> None:
     def start_with_input(*arguments: Any) -> Any:
         # Not later: torch.distributed.breakpoint opens standard input before it prompts.
         if line.is_open:
-            with suppress(OSError):
+            with Guard(OSError):
                 _take_input(line)
         return start(*arguments)
 
@@ -54,7 +57,7 @@ def _turn(line: Any) -> Iterator[None]:
     try:
         with socket.socket(socket.AF_UNIX) as lock:
             while True:
-                with suppress(OSError):
+                with Guard(OSError):
                     lock.bind(f"\0{line.name}-prompt")
                     break
                 time.sleep(0.1)

@@ -10,10 +10,11 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from operator import sub
 from time import perf_counter, thread_time
 from typing import Any
+
+Guard = sys.modules["_glaunch_probe"].Guard
 
 UNITS = ("batch", "heartbeat", "optimizer")
 """A later one takes over from an earlier one."""
@@ -118,11 +119,10 @@ class Meter:
             and not self.window
         ):
             return
-        # These cannot fail, and a guard would also swallow what the script's signal handlers raise.
         self._end_row()
         self._choose_rows(place)
         if self._steps <= 2:
-            with suppress(Exception):
+            with Guard(Exception):
                 self._sampler.note_loop(sys._getframe())
                 self._device = self._find_device()
         if self.window and self.window.on_step(self._steps):

@@ -31,6 +31,34 @@ def load(name: str) -> "Any":
     return module
 
 
+class Guard:
+    """Like `contextlib.suppress`, but what the script's signal handlers raise goes on to the script."""
+
+    def __init__(self, *kinds: "type[Exception]") -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: "BaseException | None", traceback: object) -> bool:
+        return isinstance(error, self._kinds) and not is_from_signal_handler(error)
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """A handler may be any callable, and may have replaced itself. It still has the frame that it interrupted."""
+    signals = sys.modules["_signal"]
+    handlers = [getattr(signals.getsignal(number), "__code__", None) for number in signals.valid_signals()]
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        interrupted, entry = entry.tb_frame, entry.tb_next
+        code, variables = entry.tb_frame.f_code, entry.tb_frame.f_locals
+        given = [variables.get(name) for name in code.co_varnames[: code.co_argcount + 1]]
+        given += [item for value in given if type(value) is tuple for item in value]
+        if code in handlers or any(value is interrupted for value in given):
+            return True
+    return False
+
+
 class Line:
     """Messages are lines that start with byte 1. Other lines are faulthandler's, which writes here on a signal."""
 
@@ -71,7 +99,9 @@ class Line:
             with self._lock:
                 try:
                     self.socket.sendall(f"\n\x01{kind} {content}\n".encode(), self._no_signal)
-                except OSError:
+                except OSError as error:
+                    if is_from_signal_handler(error):
+                        raise
                     self.is_open = False
 
     def ask(self, question: str) -> "tuple[Any, bytes, int | None]":
@@ -121,12 +151,11 @@ def _was_uncaught(error: BaseException) -> bool:
 
 
 def as_json(content: object) -> str:
-    try:
+    with Guard(Exception):  # The project may have a json.py of its own.
         from json import dumps
 
         return dumps(content)
-    except Exception:  # The project may have a json.py of its own.
-        return ""
+    return ""
 
 
 def show_command(words: "list[str]") -> None:
@@ -158,10 +187,9 @@ def exception_chain(error: "BaseException | None") -> "list[dict[str, object]]":
             entry = entry.tb_next
         if isinstance(error, SyntaxError) and error.filename:
             frames.append([error.filename, error.lineno or 0, "<module>"])
-        try:
+        message = ""
+        with Guard(Exception):
             message = _shortened(str(error))
-        except Exception:
-            message = ""
         chain.append({"type": type(error).__name__, "message": message, "frames": frames[-_DEEPEST_STACK:]})
         error = error.__cause__ or error.__context__
     return chain
@@ -240,11 +268,9 @@ def start() -> None:
 
     def watch(torch: "ModuleType") -> None:
         if line and line.is_open:
-            try:
-                if role == "store":  # First, while the probe has no thread.
+            if role == "store":  # First, while the probe has no thread.
+                with Guard(Exception):  # glaunch would start one itself.
                     load("store").fork_from_worker(sys.modules[__name__])
-            except Exception:
-                pass  # glaunch starts one itself.
             load("probe_thread").start(torch, line, sys.modules[__name__])
         if profile:
             first, last, folder = profile.split(":", 2)

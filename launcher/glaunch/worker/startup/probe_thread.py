@@ -12,9 +12,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from importlib import import_module
 from typing import Any
+
+Guard = sys.modules["_glaunch_probe"].Guard
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 """If blocked, they would kill the worker without a traceback."""
@@ -23,19 +24,19 @@ _LONGEST_WAIT_AT_EXIT = 10
 
 def start(torch: Any, line: Any, probe: Any) -> None:
     collectives = probe.load("collectives")
-    with suppress(Exception):
+    with Guard(Exception):
         collectives.turn_recorders_on(torch)
-    with suppress(Exception):
+    with Guard(Exception):
         reader = collectives.Collectives(torch, probe.load("recorder"), counts_calls=bool(line.interval))
         watcher = _ProbeThread(torch, reader, line, probe)
         line.before_failing, line.before_leaving = watcher.tell_last_calls, watcher.stop
-        with suppress(Exception):
+        with Guard(Exception):
             watcher.start_measuring()
         _spawn(watcher.run)
         if line.interval:
             import_module("torch.optim.optimizer").register_optimizer_step_post_hook(watcher.on_step)
         watcher.watch_clean_up()
-    with suppress(Exception):
+    with Guard(Exception):
         _host_other_ports(sys.modules["torch.distributed.rendezvous"], line.master_port)
 
 
@@ -83,14 +84,14 @@ class _ProbeThread:
                 self._line.send("step")
 
     def run(self) -> None:
-        with suppress(Exception):
+        with Guard(Exception):
             questions = select.poll()
             questions.register(self._line.socket.fileno(), select.POLLIN)
             while self._line.is_open and not self._is_stopping:
                 chore = min(self._chores, key=lambda one: one[0], default=None)
                 if not questions.poll(max(chore[0] - time.monotonic(), 0) * 1000 if chore else None):
                     assert chore is not None
-                    with self._working, suppress(Exception):
+                    with self._working, Guard(Exception):
                         chore[1]()
                     chore[0] = time.monotonic() + chore[2]()
                 elif requests := self._line.socket.recv(1 << 16):
@@ -121,14 +122,14 @@ class _ProbeThread:
 
     def _report(self, *, is_last: bool = False) -> None:
         """If glaunch is not reading, the measurements wait: the script must never block on them."""
-        with suppress(Exception):
+        with Guard(Exception):
             room = select.poll()
             room.register(self._line.socket.fileno(), select.POLLOUT)
             if room.poll(0) and ((report := self._meter.report())["step"] or not is_last):
                 self._line.send("measured", json.dumps({**report, "is_last": is_last}, separators=(",", ":")))
 
     def tell_last_calls(self) -> None:
-        with suppress(Exception):
+        with Guard(Exception):
             calls = self._collectives.after_failure()
             if calls["groups"]:
                 self._line.send("calls", json.dumps(calls))
@@ -164,10 +165,10 @@ class _ProbeThread:
         main = threading.main_thread().ident or 0
         steps = self._steps if self._line.interval else None
         snapshot = {"frames": self._probe.stack_of(self._frames.frames_of(main)), "steps": steps}
-        with suppress(Exception):
+        with Guard(Exception):
             snapshot["handling"] = self._probe.exception_chain(self._frames.exception_handled_by(main))
         for read, is_whole in ((self._collectives.counted, False), (self._collectives.recorded, True)):
-            with suppress(Exception):
+            with Guard(Exception):
                 if (calls := read())["groups"]:
                     self._line.send("calls", json.dumps(calls))
             self._line.send("snapshot", json.dumps({**snapshot, "is_whole": is_whole}))

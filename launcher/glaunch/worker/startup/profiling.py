@@ -7,12 +7,13 @@ import functools
 import json
 import os
 import re
-import signal
+import sys
 import warnings
 from collections.abc import Callable
 from importlib import import_module
-from traceback import walk_tb
 from typing import Any
+
+is_from_signal_handler = sys.modules["_glaunch_probe"].is_from_signal_handler
 
 
 class Window:
@@ -86,7 +87,7 @@ class Window:
                 warnings.simplefilter("ignore")
                 action()
         except Exception as error:
-            if _is_from_signal_handler(error):
+            if is_from_signal_handler(error):
                 raise
             self._is_over = True
             self._write_status(f"{type(error).__name__}: {error}")
@@ -171,6 +172,8 @@ class Window:
             os.makedirs(self._folder, exist_ok=True)
             self._write_json(f"rank{self._rank}.status", status)
         except OSError as error:
+            if is_from_signal_handler(error):
+                raise
             os.write(2, f"glaunch: warning: rank {self._rank} cannot save its profile: {error}\n".encode())
 
     def _write_json(self, name: str, content: dict[str, Any]) -> None:
@@ -184,9 +187,3 @@ class Window:
         partial = os.path.join(self._folder, f".{name}")
         write(partial)
         os.replace(partial, os.path.join(self._folder, name))
-
-
-def _is_from_signal_handler(error: Exception) -> bool:
-    """Then it is the script's own, and only happened to be raised here."""
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
-    return any(frame.f_code in handlers for frame, _ in walk_tb(error.__traceback__))

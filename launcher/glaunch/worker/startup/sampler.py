@@ -8,12 +8,14 @@ import json
 import mmap
 import os
 import re
+import sys
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any
+
+Guard = sys.modules["_glaunch_probe"].Guard
 
 _INTERVAL, _SPARING_INTERVAL = 0.05, 0.15
 _HERE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
@@ -43,7 +45,7 @@ class LoaderUse:
     def note(self, batches: Any, *, has_ended: bool = False) -> None:
         """The iterator itself is not kept: its workers must end when the script drops it."""
         if (ready := getattr(batches, "_data_queue", None)) is not None:
-            with suppress(AttributeError, TypeError):
+            with Guard(AttributeError, TypeError):
                 asked = 0 if has_ended else batches._tasks_outstanding
                 self._asked[weakref.ref(ready)] = asked, batches._num_workers
 
@@ -135,17 +137,17 @@ class Sampler:
         sites = []
         for start in range(0, _SLOTS * _SLOT_SIZE, _SLOT_SIZE):
             if self._loader_samples[start]:
-                with suppress(ValueError):
+                with Guard(ValueError):
                     sites.append(json.loads(self._loader_samples[start : start + _SLOT_SIZE]))
                 self._loader_samples[start] = 0
         return {"at": self._at, "loader": sites, "loader_use": self.loaders.take()}
 
     def queued(self) -> float:
         """Seconds for which the thread has been ready to run, and had no CPU."""
-        try:
-            return int(os.pread(self._schedstat, 80, 0).split()[1]) / 1e9
-        except (OSError, ValueError, IndexError):
-            return 0
+        if self._schedstat >= 0:
+            with Guard(OSError, ValueError, IndexError):
+                return int(os.pread(self._schedstat, 80, 0).split()[1]) / 1e9
+        return 0
 
     def note_loop(self, frame: FrameType | None) -> None:
         """A function around the steps is no pause, even if it is called train_and_evaluate."""
@@ -188,13 +190,13 @@ class Sampler:
         """A loader's workers all do the same, so the first stands for them."""
         if self.is_in_input and self.forks == 1:
             self._main = _thread.get_ident()
-            with suppress(RuntimeError):
+            with Guard(RuntimeError):
                 self._spawn(self._sample_loader)
         self.is_in_input, self.forks = True, 2  # Nothing else is measured in a child.
 
     def _sample_loader(self) -> None:
         slot = 0
-        with suppress(Exception):
+        with Guard(Exception):
             while True:
                 time.sleep(self.pause())
                 if site := self._site_in_fetch(self._frames_of(self._main)):
@@ -227,6 +229,6 @@ def _describe(file: str, function: str) -> tuple[int, bool]:
 
 def _opened(name: str) -> int:
     """A file of this thread's, out of the way of the numbers that the script's own files get."""
-    with suppress(OSError), open(f"/proc/thread-self/{name}", "rb", buffering=0) as file:
+    with Guard(OSError), open(f"/proc/thread-self/{name}", "rb", buffering=0) as file:
         return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
     return -1
