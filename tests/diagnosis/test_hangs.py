@@ -57,6 +57,19 @@ def test_a_silent_job_that_steps_is_healthy_and_holding_the_gil_is_not(project, 
     assert "holds the GIL" in result.err
 
 
+def test_a_glaunch_without_ctypes_still_gets_the_stack_of_a_worker_that_holds_the_gil(
+    project, without_py_spy
+):
+    project.site.mkdir()
+    (project.site / "ctypes.py").write_text("raise ImportError('this Python has no _ctypes')")
+    script = project.script("""
+        def grip(): sum(range(10**15))
+        print("started", flush=True); grip()
+    """)
+    result = project.run("--hang-timeout", 1, "--startup-timeout", 3, script)
+    assert (result.code, project.show()["cause"]["function"]) == (124, "grip"), result
+
+
 def test_heartbeats_and_pauses_keep_the_watch_quiet_and_a_hang_restarts(project):
     script = project.script("""
         import glaunch

@@ -70,6 +70,8 @@ def disarm(tripwire: int) -> None:
 def signal_main_thread(pid: int, number: int) -> None:
     if libc() and (call := _TGKILL_CALL.get(os.uname().machine)):
         libc().syscall(call, pid, pid, number)
+    else:
+        os.kill(pid, number)  # Linux tries the main thread first.
 
 
 def command_of(pid: int) -> list[str]:
