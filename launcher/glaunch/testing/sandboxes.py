@@ -215,6 +215,7 @@ class Sandbox:
 
     def _processes(self) -> list[psutil.Process]:
         """The descendants of its commands, wherever they have moved. A zombie has no variables."""
+        psutil.process_iter.cache_clear()  # It may hold an earlier owner of a pid.
         everything = psutil.process_iter(["environ"], ad_value=None)
         return [found for found in everything if (found.info["environ"] or {}).get(_MARK) == str(self._base)]
 
