@@ -18,10 +18,10 @@ WAITS = "signal.signal(signal.SIGTERM, lambda *_: sys.exit(print('saved'))); pri
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(request):
     if why := lacking("slurmctld", "slurmd", "sbatch", "munged"):
         pytest.skip(why)
-    with closing(Hosts()) as hosts:
+    with closing(Hosts(getattr(request, "param", "ab"))) as hosts:
         hosts.conf = hosts.start_slurm()
         yield hosts
 
@@ -44,6 +44,14 @@ class Login:
         """Slurm would keep a job that is queued again waiting for two minutes."""
         wait_for(lambda: self.hosts.slurm("squeue", "-h", "-j", job, "-o", "%T").strip() == "PENDING")
         self.hosts.slurm("scontrol", "update", f"job={job}", "StartTime=now+6")
+
+    def kill_launcher(self, letter):
+        [launcher] = self.hosts.processes(
+            letter,
+            given("--run-order"),
+            lambda one: one.name() != "srun" and psutil.Process(one.ppid()).name() == "slurmstepd",
+        )
+        launcher.kill()
 
     def job(self):
         return self.hosts.slurm("squeue", "-h", "-o", "%i").strip()
@@ -286,12 +294,7 @@ def test_a_spare_takes_over_when_a_nodes_glaunch_dies(project, login):
     job = login.start("--on", "slurm", "--spares", 1, "train.py")
     project.await_marks("nodea")
     wait_for(lambda: any(event["kind"] == "spare" for event in project.show()["events"]))
-    [launcher] = login.hosts.processes(
-        "a",
-        given("--run-order"),
-        lambda one: one.name() != "srun" and psutil.Process(one.ppid()).name() == "slurmstepd",
-    )
-    launcher.kill()
+    login.kill_launcher("a")
     project.await_marks("nodeb")
     project.write("go")
     result = project.finish(job)
@@ -302,3 +305,37 @@ def test_a_spare_takes_over_when_a_nodes_glaunch_dies(project, login):
         "--exclude"
         not in project.finish(login.start("rerun", "last", "--dry-run", "--avoid-hosts", "none")).out
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cluster", ["abcd"], indirect=True)
+def test_a_job_that_is_queued_again_avoids_the_nodes_that_it_evicted_if_it_still_fits(project, login):
+    project.script("""
+        turn = os.environ.get("SLURM_RESTART_COUNT", "0")
+        if turn == "2": sys.exit(print("done"))
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        if turn == "0": signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm then kills the batch script.
+        mark(os.uname().nodename + turn); linger()
+    """)
+    settings = [f"--set=slurm.{one}" for one in ("requeue=2", "warning=2", "options=exclude=nodec")]
+    process = login.start("--on", "slurm", "--spares", 1, *settings, "train.py")
+
+    def replace(node, spare, turn):
+        project.await_marks(f"node{node}{turn}")
+        wait_for(lambda: sum(event["kind"] == "spare" for event in project.show()["events"]) > turn)
+        login.kill_launcher(node)
+        project.await_marks(f"node{spare}{turn}")
+        return login.job()
+
+    job = replace("a", "b", 0)
+    login.hosts.slurm("scontrol", "requeue", job)
+    login.resume(job)
+    replace("b", "d", 1)
+    login.hosts.slurm("scancel", "--batch", "--signal=USR1", job)
+    login.resume(job)
+    excluded = login.hosts.slurm("squeue", "-h", "-t", "all", "-j", job, "-o", "%x").strip()
+    result = project.finish(process)
+    assert (result.code, result.lines) == (0, ["done"]), result
+    assert "cannot tell Slurm" not in result.err, result
+    assert sorted(login.hosts.slurm("scontrol", "show", "hostnames", excluded).split()) == ["nodea", "nodec"]
+    assert result.err.count("queued again without nodea") == result.err.count("may get nodeb") == 1, result

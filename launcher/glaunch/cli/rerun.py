@@ -19,7 +19,6 @@ from glaunch.provenance import environment
 from glaunch.provenance.checkout import check_out
 from glaunch.provenance.code import Code
 from glaunch.runs import storage
-from glaunch.runs.node_status import evicted_machines
 from glaunch.runs.provenance import stored_provenance
 from glaunch.runs.run import Run, find_run, stored
 
@@ -98,7 +97,7 @@ def _usable_settings(run: Run, recorded: Mapping[str, Any], given: Layer) -> tup
     }
     if given.settings.keys() & {"avoid_hosts", "on"}:
         settings.pop("avoid_hosts", None)
-    elif stored(run)["provider"] != "local" and (evicted := evicted_machines(run.folder)):
+    elif stored(run)["provider"] != "local" and (evicted := run.evicted_machines()):
         messages.note(
             f"avoiding {messages.some_of(evicted)}, which run {run.id} evicted. --avoid-hosts none undoes that."
         )

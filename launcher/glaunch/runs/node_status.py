@@ -51,12 +51,6 @@ def events(run_folder: str) -> list[dict[str, Any]]:
     return sorted(found, key=lambda event: event["time"])
 
 
-def evicted_machines(run_folder: str) -> list[str]:
-    """Without those that were given back."""
-    last = {machine: event["kind"] for event in events(run_folder) for machine in event.get("machines", ())}
-    return [machine for machine, kind in last.items() if kind == "evict"]
-
-
 def _folders(run_folder: str) -> list[tuple[int, str]]:
     """A launch that no provider has sent keeps them in the run's own folder."""
     from glaunch.runs.node_records import folders

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from glaunch import messages
 from glaunch.errors import UsageError, reason, suggestion
 from glaunch.masking import masked
-from glaunch.runs import liveness, node_records, storage
+from glaunch.runs import liveness, node_records, node_status, storage
 from glaunch.runs.outcome import Outcome, RunState, outcome_from
 from glaunch.runs.retention import end_times
 from glaunch.runs.storage import DAMAGED, record_folder
@@ -91,6 +91,12 @@ class Run:
         """By the nodes' own records, where they are in `folder`. `None` until one has ended."""
         ended = node_records.deciding(node_records.documents(self.folder))
         return outcome_from(ended["outcome"]) if ended else None
+
+    def evicted_machines(self) -> list[str]:
+        """The machines that the run has evicted and not given back, by the events in `folder`."""
+        events = node_status.events(self.folder)
+        last = {machine: event["kind"] for event in events for machine in event.get("machines", ())}
+        return [machine for machine, kind in last.items() if kind == "evict"]
 
     def read_logs(
         self, ranks: Collection[int] | None, goes_on: Callable[[float], bool] | None = None

@@ -33,7 +33,7 @@ class SlurmProvider(glaunch.SchedulerProvider):
             "runs": [launch.job.script, *launch.job.args],
             "command": command,
             "withholds": list(launch.job.secret),
-            "script": batch_script(launch.job, self._settings, spec.argv, spec.spec_file or ""),
+            "script": batch_script(launch.job, self._settings, spec, launch.run_id),
         }
 
     def create(self, job: glaunch.SchedulerJob, request: Mapping[str, Any]) -> str:

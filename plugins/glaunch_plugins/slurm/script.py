@@ -3,7 +3,8 @@
 import math
 import os
 import shlex
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable
 
 import glaunch
 from glaunch_plugins.slurm.settings import Settings
@@ -33,9 +34,18 @@ trap warn USR1"""
 _REQUEUE_IF_WARNED = """\
 [ -z "$timer" ] || kill "$timer" 2> /dev/null
 if [ "$code" != 0 ] && { [ -n "$timer" ] || shows 'PreemptTime=[^N]'; }; then requeue; fi"""
+_OUTLIVE_SIGTERM = "trap : TERM  # Slurm signals the nodes too, and they need time to stop."
+# SIGTERM follows any requeue. The workers may take so long to stop that the script is killed before its end.
+_EXCLUDE_ON_SIGTERM = """\
+exclude_evicted() ( trap '' TERM; {command} )
+excluding=
+trap '[ -n "$excluding" ] || {{ exclude_evicted & excluding=$!; }}' TERM"""
+_EXCLUDE_AT_THE_END = """\
+trap '' TERM
+{ [ -n "$excluding" ] && wait "$excluding"; } || exclude_evicted"""
 
 
-def batch_script(job: glaunch.Job, settings: Settings, argv: Sequence[str], spec_file: str) -> str:
+def batch_script(job: glaunch.Job, settings: Settings, spec: glaunch.NodeSpec, run_id: str) -> str:
     survives_a_node = _survives_a_node(job)
     warning = _warning(settings)
     lines = ["#!/bin/bash", *(f"#SBATCH {option}" for option in _options(job, settings, _quoted)), ""]
@@ -59,12 +69,15 @@ def batch_script(job: glaunch.Job, settings: Settings, argv: Sequence[str], spec
         _REQUEUE.format(times=settings.requeue, grace=grace)
         if settings.requeue
         else "trap 'kill -USR1 $step' USR1",
-        "trap : TERM  # Slurm signals the nodes too, and they need time to stop.",
-        f"{_WITHOUT_CPU_COUNT} {shlex.join(srun)} {_WITH_CPU_COUNT} {shlex.join(argv)} &",
+        _EXCLUDE_ON_SIGTERM.format(command=_exclusion_command(job, settings, run_id))
+        if job.spares
+        else _OUTLIVE_SIGTERM,
+        f"{_WITHOUT_CPU_COUNT} {shlex.join(srun)} {_WITH_CPU_COUNT} {shlex.join(spec.argv)} &",
         "step=$!",
         _WAIT,
         *([_REQUEUE_IF_WARNED] if settings.requeue else []),
-        f"if {_IS_LAST_TURN}; then rm -f {shlex.quote(spec_file)}; fi",
+        *([_EXCLUDE_AT_THE_END] if job.spares else []),
+        f"if {_IS_LAST_TURN}; then rm -f {shlex.quote(spec.spec_file or '')}; fi",
         'exit "$code"',
     ]
     return "\n".join(lines) + "\n"
@@ -76,6 +89,13 @@ def sbatch_options(job: glaunch.Job, settings: Settings) -> list[str]:
     return [
         option for option in _options(job, settings, str) if is_named or not option.startswith("--job-name=")
     ]
+
+
+def _exclusion_command(job: glaunch.Job, settings: Settings, run_id: str) -> str:
+    python = ["env", f"GLAUNCH_HOME={glaunch.state_folder()}", sys.executable]
+    return shlex.join(
+        [*python, "-m", "glaunch_plugins.slurm.exclusion", run_id, *sbatch_options(job, settings)]
+    )
 
 
 def _survives_a_node(job: glaunch.Job) -> bool:
