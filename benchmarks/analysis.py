@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -51,7 +52,7 @@ def step():
     optimizer.step()
 print(min(timeit.repeat(step, number=100, repeat=41)[1:]) * 1e4)
 """
-REPEATS = 6
+REPEATS, ROUNDS = 6, 3
 
 
 def measure(bench: Bench, command: Sequence[str]) -> tuple[float, float]:
@@ -100,16 +101,25 @@ def write_long_traces(folder: Path, source: Path, ranks: int) -> None:
 
 def compare(bench: Bench, title: str, folder: str, modes: str, peer: Sequence[str] | None = None) -> None:
     size = sum(path.stat().st_size for path in (bench.folder / folder).rglob("*") if path.is_file()) / 1e6
-    ours = sorted(
-        measure(bench, [*bench.glaunch, "analyze", folder, "-m", modes, "-o", "out"]) for _ in range(3)
-    )[1]
-    cells = ["", f"{ours[0]:.1f} s, {ours[1]:.0f} MB", "", ""]
-    if peer and Path(peer[0]).exists():
-        theirs = measure(bench, peer)
-        if not (any((bench.folder / "out").rglob("cluster*.*")) or folder == "kineto"):
-            raise SystemExit(f"{peer[0]} wrote no result")
-        cells[0] = f"{theirs[0]:.1f} s, {theirs[1]:.0f} MB"
-        cells[2:] = f"{theirs[0] / ours[0]:.1f}", f"{ours[1] / theirs[1]:.2f}"
+    command = [*bench.glaunch, "analyze", folder, "-m", modes, "-o", "out"]
+    ours, theirs = [], []
+    # In turns, since the machine's speed drifts while the peer runs.
+    for _ in range(ROUNDS):
+        if peer and Path(peer[0]).exists():
+            ours.append(sorted(measure(bench, command) for _ in range(3))[1])
+            theirs.append(measure(bench, peer))
+            if not (any((bench.folder / "out").rglob("cluster*.*")) or folder == "kineto"):
+                raise SystemExit(f"{peer[0]} wrote no result")
+        else:
+            ours.append(measure(bench, command))
+    seconds, megabytes = map(median, zip(*ours, strict=True))
+    cells = ["", f"{seconds:.1f} s, {megabytes:.0f} MB", "", ""]
+    if theirs:
+        peer_seconds, peer_megabytes = map(median, zip(*theirs, strict=True))
+        ratios = [other[0] / own[0] for own, other in zip(ours, theirs, strict=True)]
+        cells[0] = f"{peer_seconds:.1f} s, {peer_megabytes:.0f} MB"
+        cells[2] = f"{median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
+        cells[3] = f"{megabytes / peer_megabytes:.2f}"
     print_row(f"{title} ({size:.0f} MB)", *cells)
 
 
